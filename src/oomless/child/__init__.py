@@ -1,0 +1,1 @@
+"""What every process of a rehearsal runs first. Standard library only."""

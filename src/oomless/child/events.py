@@ -1,0 +1,36 @@
+"""The child's voice: one JSON object a line, appended to a file that the parent follows."""
+
+import json
+import os
+
+EVENTS_VARIABLE = "OOMLESS_EVENTS"
+_path = os.environ.get(EVENTS_VARIABLE)
+_said: set[str] = set()
+
+
+def emit(kind: str, **fields: object) -> None:
+    if _path is None:
+        return
+    line = json.dumps({"kind": kind, "pid": os.getpid(), **fields}, default=str) + "\n"
+    # Opened each time: scripts close descriptors that they did not open, and a single append keeps lines whole.
+    descriptor = os.open(_path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    try:
+        os.write(descriptor, line.encode())
+    finally:
+        os.close(descriptor)
+
+
+def caveat(text: str) -> None:
+    """Put a sentence among the report's caveats, once."""
+    _once("caveat", text)
+
+
+def doubt(text: str) -> None:
+    """Say why this rehearsal cannot be called a fit."""
+    _once("doubt", text)
+
+
+def _once(kind: str, text: str) -> None:
+    if text not in _said:
+        _said.add(text)
+        emit(kind, text=text)
