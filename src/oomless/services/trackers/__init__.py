@@ -1,0 +1,76 @@
+"""Experiment trackers start, log and finish, and nothing leaves the machine."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from oomless.child.imports import when_imported
+from oomless.child.patching import Replacement, around
+from oomless.services.stand_ins import silence
+from oomless.services.trackers import mlflow, wandb
+
+# An argument beats a variable, so these are forced too: module -> (functions, their arguments).
+_FORCED: dict[str, tuple[tuple[str, ...], dict[str, object]]] = {
+    "comet_ml": (("start",), {"online": False}),
+    "neptune": (("init_run", "init_project", "init_model", "init_model_version"), {"mode": "debug"}),
+    "swanlab": (("init",), {"mode": "disabled"}),
+    "trackio": (("init",), {"space_id": None, "dataset_id": None}),
+}
+_SILENCED = {
+    "comet_ml": ("login", "init"),
+    "dagshub": ("init",),
+    "swanlab": ("login",),
+    "trackio": ("sync", "freeze", "show"),
+}
+
+
+def variables(scratch: Path) -> dict[str, str]:
+    return {
+        "DO_NOT_TRACK": "1",
+        "WANDB_MODE": "disabled",
+        "WANDB_ERROR_REPORTING": "false",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_ALLOW_FILE_STORE": "true",
+        "COMET_START_ONLINE": "0",
+        "COMET_OFFLINE_DIRECTORY": str(scratch / "comet"),
+        "NEPTUNE_MODE": "debug",
+        "CLEARML_OFFLINE_MODE": "1",
+        "SWANLAB_MODE": "disabled",
+        "TRACKIO_DIR": str(scratch / "trackio"),
+        "TRACKIO_SPACE_ID": "",
+        "DVC_STUDIO_OFFLINE": "true",
+        "DVC_EXP_AUTO_PUSH": "false",
+        "DVC_NO_ANALYTICS": "1",
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+
+
+def install() -> None:
+    wandb.install()
+    mlflow.install()
+    for name, (functions, forced) in _FORCED.items():
+        when_imported(name, partial(_force, functions, forced))
+    for name, functions in _SILENCED.items():
+        when_imported(name, partial(_silence, functions))
+    when_imported("transformers.integrations.integration_utils", _patch_trainer)
+
+
+def _force(functions: tuple[str, ...], forced: dict[str, object], module: Any) -> None:
+    def call(original: Replacement, *args: Any, **kwargs: Any) -> Any:
+        import inspect
+
+        known = inspect.signature(original).parameters
+        return original(*args, **{**kwargs, **{name: value for name, value in forced.items() if name in known}})
+
+    for function in functions:
+        around(module, function)(call)
+
+
+def _silence(functions: tuple[str, ...], module: Any) -> None:
+    silence(module, *functions)
+
+
+def _patch_trainer(module: Any) -> None:
+    silence(module.MLflowCallback, "on_save")  # it would copy each checkpoint
+    # DagsHub has no off switch, and its callback is MLflow's with an upload added.
+    module.INTEGRATION_TO_CALLBACK["dagshub"] = module.MLflowCallback
