@@ -66,5 +66,7 @@ def confine(library: str, writable: list[str]) -> None:
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     if version := landlock_version():
         _landlock(version, writable)
-    if has_seccomp() and (error := -ctypes.CDLL(library).oomless_install_filter(bool(version))):
+    # The loader only warns about a preload that it cannot load, so that is tried here, whatever the kernel has.
+    native = ctypes.CDLL(os.path.realpath(library))
+    if has_seccomp() and (error := -native.oomless_install_filter(bool(version))):
         raise OSError(error, f"seccomp: {os.strerror(error)}")

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ..errors import OomlessError
-from . import overlay
+from . import backstop, overlay, redirect
 from .job import Confinement, Job
 from .store import Store
 
@@ -64,5 +64,13 @@ class Sandbox:
     def _prepare(self) -> Confinement:
         if self.mode == "off":
             return Confinement(caveats=[_UNPROTECTED])
-        self.mode = "overlay"
-        return overlay.prepare(self._store, self._keep)
+        if self.mode == "overlay":
+            return overlay.prepare(self._store, self._keep)
+        # Redirection behaves the same with and without privileges, but only a filter makes it watertight.
+        if self.mode == "auto" and not backstop.has_seccomp():
+            with suppress(OomlessError):
+                confinement = overlay.prepare(self._store, self._keep)
+                self.mode = "overlay"
+                return confinement
+        self.mode = "redirect"
+        return redirect.prepare(self._store, self._keep)

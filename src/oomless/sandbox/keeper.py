@@ -51,7 +51,7 @@ def _start() -> int:
         try:
             _become_command(**order)
         except Exception as error:
-            os.write(report, str(getattr(error, "strerror", error)).encode(errors="replace"))
+            os.write(report, str(getattr(error, "strerror", None) or error).encode(errors="replace"))
         finally:
             os._exit(127)
     # Whoever reads the job's output through a pipe waits for its last writer to close.
