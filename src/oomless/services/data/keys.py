@@ -6,10 +6,12 @@ from a generator, and they change when a tokenizer is first called.
 
 import hashlib
 import io
+import json
 import os
 import sys
+from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from oomless.services.folders import is_throwaway
@@ -75,11 +77,19 @@ def _stable_name(value: Any) -> str | None:
         raise TypeError("work on the GPU has to be rehearsed each time")
     if "PreTrainedTokenizerBase" not in kinds:
         return None
-    state = {name: item for name, item in vars(value).items() if name not in _TOKENIZER_SCRATCH}
+    state = {name: _quick(item) for name, item in vars(value).items() if name not in _TOKENIZER_SCRATCH}
     backend = getattr(value, "_tokenizer", None)
     # What comes before the added tokens is truncation and padding, which each call sets anew.
     vocabulary = "" if backend is None else backend.to_str().split('"added_tokens"', 1)[-1]
     return digest(_pickled([type(value), state]) + vocabulary.encode())
+
+
+def _quick(item: object) -> object:
+    """dill takes seconds over a vocabulary, which JSON writes in milliseconds."""
+    if type(item) in (dict, list, OrderedDict):
+        with suppress(TypeError, ValueError):
+            return json.dumps(sorted(item.items()) if isinstance(item, dict) else item)
+    return item
 
 
 @contextmanager

@@ -72,10 +72,14 @@ def _map_and_keep(original: Replacement, dataset: Any, call: dict[str, Any]) -> 
     if work_key is None:
         return original(dataset, **call)
     key = keys.digest((keys.key_of_data(dataset) + work_key).encode())
+    # Spares `datasets` its own hashing, which is slow. Only the user's cache has to be asked in its terms.
+    named = {**call, "new_fingerprint": call.get("new_fingerprint") or key}
+    if not dataset.cache_files or is_ours(dataset.cache_files[0]["filename"]):
+        call = named
     # One key has several results if the files that the function reads have changed.
     for entry in kept("mapped").glob(f"{key}-*"):
         if effects.inputs_unchanged(used(entry)):
-            return _map_in(entry, original, dataset, call)
+            return _map_in(entry, original, dataset, named)
     if rubbish.is_possible():
         return original(dataset, **call)
 
@@ -93,7 +97,7 @@ def _map_and_keep(original: Replacement, dataset: Any, call: dict[str, Any]) -> 
         entry = kept("mapped") / f"{key}-{name}" if sound and whole and not needed else throwaway("datasets") / name
         shutil.move(partial, entry)
         # Opened again: a dataset is pickled as its paths.
-        return _map_in(entry, original, dataset, {**call, "new_fingerprint": result._fingerprint})
+        return _map_in(entry, original, dataset, named)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

@@ -1,5 +1,6 @@
 """Experiment trackers start, log and finish, and nothing leaves the machine."""
 
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ _FORCED: dict[str, tuple[tuple[str, ...], dict[str, object]]] = {
     "comet_ml": (("start",), {"online": False}),
     "neptune": (("init_run", "init_project", "init_model", "init_model_version"), {"mode": "debug"}),
     "swanlab": (("init",), {"mode": "disabled"}),
-    "trackio": (("init",), {"space_id": None, "dataset_id": None}),
+    "trackio": (("init",), dict.fromkeys(("space_id", "dataset_id", "bucket_id", "server_url"))),
 }
 _SILENCED = {
     "comet_ml": ("login", "init"),
@@ -32,12 +33,12 @@ def variables(scratch: Path) -> dict[str, str]:
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_ALLOW_FILE_STORE": "true",
         "COMET_START_ONLINE": "0",
+        "COMET_ERROR_TRACKING_ENABLE": "0",
         "COMET_OFFLINE_DIRECTORY": str(scratch / "comet"),
         "NEPTUNE_MODE": "debug",
         "CLEARML_OFFLINE_MODE": "1",
         "SWANLAB_MODE": "disabled",
         "TRACKIO_DIR": str(scratch / "trackio"),
-        "TRACKIO_SPACE_ID": "",
         "DVC_STUDIO_OFFLINE": "true",
         "DVC_EXP_AUTO_PUSH": "false",
         "DVC_NO_ANALYTICS": "1",
@@ -52,6 +53,8 @@ def install() -> None:
         when_imported(name, partial(_force, functions, forced))
     for name, functions in _SILENCED.items():
         when_imported(name, partial(_silence, functions))
+    when_imported("comet_ml", _patch_comet)
+    when_imported("trackio", _patch_trackio)
     when_imported("transformers.integrations.integration_utils", _patch_trainer)
 
 
@@ -68,6 +71,19 @@ def _force(functions: tuple[str, ...], forced: dict[str, object], module: Any) -
 
 def _silence(functions: tuple[str, ...], module: Any) -> None:
     silence(module, *functions)
+
+
+def _patch_comet(module: Any) -> None:
+    for experiment in (module.Experiment, module.ExistingExperiment):
+        around(experiment, "__init__")(lambda original, *args, **kw: original(*args, **{**kw, "disabled": True}))
+
+
+def _patch_trackio(module: Any) -> None:
+    @around(module, "init")
+    def init(original: Replacement, *args: Any, **kwargs: Any) -> Any:
+        for name in ("SPACE_ID", "DATASET_ID", "BUCKET_ID", "SERVER_URL"):
+            os.environ.pop(f"TRACKIO_{name}", None)
+        return original(*args, **kwargs)
 
 
 def _patch_trainer(module: Any) -> None:
