@@ -27,7 +27,7 @@ def prepare(store: Store, keep: list[str]) -> Confinement:
     if not LIBRARY.is_file():
         raise OomlessError(f"The sandbox's library {LIBRARY} is missing. Install oomless again to build it.")
     writable = [str(store.disk), str(store.memory), *keep]
-    folders = b"".join(os.fsencode(folder) + b"\0" for folder in (store.memory, *writable, "/proc"))
+    folders = b"".join(os.fsencode(folder) + b"\0" for folder in (str(store.memory), *writable, "/proc"))
     if len(folders) >= _FOLDERS_BYTES:
         raise OomlessError("The sandbox was given too many folders to keep.")
     with open(store.disk / "shared", "wb") as shared:

@@ -22,7 +22,8 @@ static int prepare_change(int at, const char *path, int flags, enum need need, s
     int found = find(at, path, flags, place);
     if (found || !is_lower(place)) return found;
     struct statfs mount;
-    if (!S_ISLNK(place->status.st_mode) && !SYS(statfs, place->real, &mount) && mount.f_flags & ST_RDONLY) return -EROFS;
+    if (!S_ISLNK(place->status.st_mode) && !SYS(statfs, place->real, &mount) && mount.f_flags & ST_RDONLY)
+        return -EROFS;
     if (need == OWNER && !owns(&place->status)) return -EPERM;
     if (need == WRITER || !owns(&place->status)) TRY(may(place, W_OK));
     return copy_up(place, true);

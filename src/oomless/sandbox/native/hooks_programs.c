@@ -145,11 +145,13 @@ HOOK(int, execle, const char *path, const char *first, ...) {
     WITH_LISTED_WORDS(first, hook_execve(path, argv, va_arg(rest, words)));
 }
 
-HOOK(int, posix_spawn, pid_t *pid, const char *path, const void *actions, const void *attributes, words argv, words env) {
+HOOK(int, posix_spawn, pid_t *pid, const char *path, const void *actions, const void *attributes, words argv,
+     words env) {
     return -run(path, argv, env, &(struct spawning){pid, actions, attributes}, 0);
 }
 
-HOOK(int, posix_spawnp, pid_t *pid, const char *name, const void *actions, const void *attributes, words argv, words env) {
+HOOK(int, posix_spawnp, pid_t *pid, const char *name, const void *actions, const void *attributes, words argv,
+     words env) {
     return -search(name, argv, env, &(struct spawning){pid, actions, attributes});
 }
 
@@ -180,7 +182,7 @@ __attribute__((noinline)) static const char *library_path(const char *path) {
     return kernel_agrees(path, &place) ? path : strcpy(real, content_of(&place));
 }
 
-/* The loader takes the search path from the library that called it, so this has to compile to a jump, as it does at -O2. */
+/* The loader takes its search path from the caller's library, so this has to compile to a jump, as it does at -O2. */
 HOOK(void *, dlopen, const char *path, int flags) {
     return NEXT(dlopen)(library_path(path), flags);
 }

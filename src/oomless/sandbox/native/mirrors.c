@@ -141,10 +141,11 @@ static int remove_mark(const struct entry *entry, void *gone) {
     return is_dot(entry->name) ? 0 : SYS_AT(unlinkat, path, 0);
 }
 
-/* Fails unless a lower folder looks empty. Its mirror is then made truly empty, for the kernel to remove or replace. */
+/* Fails unless a folder looks empty. Its mirror is then made truly empty, for the kernel to remove or replace. */
 int clear_mirror(const struct place *folder) {
-    if (!is_lower(folder)) return 0;
-    TRY(each_entry(folder, refuse_any, NULL));
+    int listed = each_entry(folder, refuse_any, NULL);
+    /* The kernel can judge an upper folder that we may not list. */
+    if (is_lower(folder) || listed == -ENOTEMPTY) TRY(listed);
     if (folder->kind != MIRROR) return 0;
     char upper[PATH_MAX], path[PATH_MAX];
     TRY(upper_path(upper, folder->path));

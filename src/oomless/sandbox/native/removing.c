@@ -4,7 +4,9 @@
 #define NO_REPLACE 1u
 #define EXCHANGE 2u
 
-static bool is_fixed(const struct place *place) { return !strcmp(place->path, "/") || !strcmp(place->path, "/dev/shm"); }
+static bool is_fixed(const struct place *place) {
+    return !strcmp(place->path, "/") || !strcmp(place->path, "/dev/shm");
+}
 
 /* The top of a direct folder is an entry of a folder that is not direct. */
 static bool is_direct_top(const struct place *place, const struct place *parent) {
@@ -49,10 +51,11 @@ static int check_names(const struct place *source, const struct place *target, u
     if (source->dots || target->dots || is_fixed(source) || is_fixed(target)) return -EBUSY;
     if (!source->status.st_mode || (flags & EXCHANGE && !taken)) return -ENOENT;
     if (flags & NO_REPLACE && taken) return -EEXIST;
+    if (strcmp(source->path, target->path)) {
+        if (below(target->path, source->path)) return -EINVAL;
+        if (below(source->path, target->path)) return flags & EXCHANGE ? -EINVAL : -ENOTEMPTY;
+    }
     if (!is_folder(source) && (source->slash || (target->slash && !(flags & EXCHANGE)))) return -ENOTDIR;
-    if (!strcmp(source->path, target->path)) return 0;
-    if (below(target->path, source->path)) return -EINVAL;
-    if (below(source->path, target->path)) return flags & EXCHANGE ? -EINVAL : -ENOTEMPTY;
     return 0;
 }
 

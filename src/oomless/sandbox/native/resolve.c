@@ -162,8 +162,12 @@ int resolve(int at, const char *path, enum last last, struct place *place) {
     char todo[PATH_MAX];
     *todo = 0;
     if (*path != '/') {
+        if (at != AT_FDCWD) {
+            TRY(SYS(fstat, at, &place->status));
+            if (!is_folder(place)) return -ENOTDIR;
+        }
         TRY(name_of(at, todo));
-        if (*todo != '/') return -ENOTDIR;
+        if (*todo != '/') return -ENOENT;
         TRY(to_virtual(todo));
     }
     TRY(join(todo, todo, path));

@@ -46,7 +46,8 @@ void open_store(void) {
     char path[STORE_PATH_MAX];
     strcpy(stpcpy(path, store.disk), "/shared");
     long file = SYS_AT(openat, path, O_RDWR | O_CLOEXEC);
-    long address = file < 0 ? file : system_call(SYS_mmap, 0, SHARED_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (file < 0) die();
+    long address = system_call(SYS_mmap, 0, SHARED_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (address < 0) die();
     SYS(close, file);
     store.memory = ((struct shared *)address)->folders;

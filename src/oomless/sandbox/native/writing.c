@@ -10,11 +10,15 @@ static int make_room(struct place *place) {
     return upper_path(place->real, place->path);
 }
 
+static int resolve_new(int at, const char *path, bool folder, struct place *place) {
+    TRY(resolve(at, path, ENTRY, place));
+    return place->status.st_mode ? -EEXIST : place->slash && !folder ? -ENOENT : 0;
+}
+
 /* For a call that fails if the name is taken. The caller holds the lock. */
 int prepare_new(int at, const char *path, bool folder, struct place *place) {
-    TRY(resolve(at, path, ENTRY, place));
-    if (place->status.st_mode) return -EEXIST;
-    return place->slash && !folder ? -ENOENT : make_room(place);
+    TRY(resolve_new(at, path, folder, place));
+    return make_room(place);
 }
 
 static bool is_gpu(const char *path) { return !strncmp(path, "/dev/nvidia", 11) || !strcmp(path, "/dev/dxg"); }
@@ -51,10 +55,12 @@ long box_open(int at, const char *path, int flags, mode_t mode) {
     struct place place;
     if (flags & O_PATH) flags &= O_PATH | O_CLOEXEC | O_DIRECTORY | O_NOFOLLOW;
     if ((flags & O_TMPFILE) == O_TMPFILE) return open_nameless(at, path, flags, mode, &place);
-    enum last last = flags & O_CREAT && flags & O_EXCL ? ENTRY : flags & O_NOFOLLOW ? NOFOLLOW : FOLLOW;
+    bool exact = flags & O_CREAT && (flags & O_EXCL || (path && *path && strchr(path, 0)[-1] == '/'));
+    enum last last = exact ? ENTRY : flags & O_NOFOLLOW ? NOFOLLOW : FOLLOW;
     int error = resolve(at, path, last, &place);
     /* See OR_ASK_KERNEL in reading.c. */
-    if (error == -EACCES && *path != '/' && !(flags & (O_ACCMODE | O_CREAT | O_TRUNC))) return SYS(openat, at, path, flags);
+    if (error == -EACCES && *path != '/' && !(flags & (O_ACCMODE | O_CREAT | O_TRUNC)))
+        return SYS(openat, at, path, flags);
     TRY(error);
     if (flags & O_CREAT && place.slash) return -EISDIR;
     if (place.kind == ABSENT && flags & O_CREAT) {
@@ -105,7 +111,7 @@ long box_symlink(const char *target, int at, const char *path) {
 }
 
 long box_link(int from_at, const char *from, int to_at, const char *to, int flags) {
-    struct place source, place;
+    struct place source, place, parent;
     char open_file[32];
     if (flags & AT_EMPTY_PATH && from && !*from) {
         descriptor_path(open_file, from_at);
@@ -113,13 +119,14 @@ long box_link(int from_at, const char *from, int to_at, const char *to, int flag
     }
     LOCKED;
     TRY(resolve_existing(from_at, from, flags & AT_SYMLINK_FOLLOW ? FOLLOW : NOFOLLOW, &source));
-    TRY(prepare_new(to_at, to, false, &place));
-    if (is_folder(&source)) return -EPERM;
+    TRY(resolve_new(to_at, to, false, &place));
+    TRY(may_change_entry(&place, &parent));
+    if (is_folder(&source) || (!owns(&source.status) && may(&source, R_OK | W_OK))) return -EPERM;
     /* One inode with a name on each side would carry writes across. A nameless file has no side yet. */
     bool nameless = source.kind == DIRECT && source.status.st_nlink == 0;
     if (!nameless && (source.kind == DIRECT) != (place.kind == DIRECT)) return -EXDEV;
+    TRY(make_room(&place));
     if (!is_lower(&source)) return SYS_AT(linkat, source.real, AT_FDCWD, place.real, nameless ? AT_SYMLINK_FOLLOW : 0);
-    if (!owns(&source.status) && may(&source, R_OK | W_OK)) return -EPERM;
     char target[PATH_MAX + 1] = {POINTER_MARK};
     strcpy(target + 1, source.real);
     return SYS(symlinkat, target, AT_FDCWD, place.real);

@@ -1,0 +1,63 @@
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pytest
+from sandbox.bench import PROGRAMS, Bench
+
+import oomless.sandbox
+from oomless.sandbox.janitor import remove
+
+PACKAGE = Path(oomless.sandbox.__file__).parent
+
+
+def open_folder() -> Path:
+    """pytest's own folders are closed to other users."""
+    folder = Path(tempfile.mkdtemp(prefix="sandbox-test-")).resolve()
+    folder.chmod(0o755)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tools() -> Iterator[Path]:
+    """The package and the test programs, where any user can read them."""
+    folder = open_folder()
+    shutil.copytree(PROGRAMS, folder, dirs_exist_ok=True)
+    shutil.copytree(PACKAGE, folder / "oomless/sandbox")
+    shutil.copy(PACKAGE.parent / "errors.py", folder / "oomless")
+    for name, source, *flags in (
+        ("without", "without.c"),
+        ("c_library", "c_library.c"),
+        ("raw_writer", "raw_writer.c"),
+        ("static_writer", "raw_writer.c", "-static"),
+    ):
+        subprocess.run(["cc", *flags, f"-I{PACKAGE}/native", source, "-o", name], cwd=folder, check=True)
+    subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
+    yield folder
+    remove(str(folder))
+
+
+@pytest.fixture
+def make_bench(tools: Path) -> Iterator[Callable[[str, str], Bench]]:
+    folders = []
+
+    def make(mode: str, user: str) -> Bench:
+        if user == "root" and os.geteuid() != 0:
+            pytest.skip("needs root")
+        folders.append(open_folder())
+        bench = Bench(folders[-1], tools, mode, user)
+        if mode == "overlay" and not bench.has_overlays():
+            pytest.skip("this machine allows no overlay")
+        return bench
+
+    yield make
+    for folder in folders:
+        remove(str(folder))
+
+
+@pytest.fixture(params=["redirect-root", "redirect-user", "overlay-root", "overlay-user"])
+def bench(request: pytest.FixtureRequest, make_bench: Callable[[str, str], Bench]) -> Bench:
+    return make_bench(*request.param.split("-"))
