@@ -2,6 +2,7 @@
 
 import json
 import os
+from typing import NoReturn
 
 EVENTS_VARIABLE = "OOMLESS_EVENTS"
 _path = os.environ.get(EVENTS_VARIABLE)
@@ -28,6 +29,12 @@ def caveat(text: str) -> None:
 def doubt(text: str) -> None:
     """Say why this rehearsal cannot be called a fit."""
     _once("doubt", text)
+
+
+def refuse(message: str) -> NoReturn:
+    """End the rehearsal as a wrong call. The script gets no chance to catch that."""
+    emit("wrong_call", text=message)
+    os._exit(2)
 
 
 def _once(kind: str, text: str) -> None:

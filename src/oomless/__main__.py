@@ -1,0 +1,3 @@
+from oomless.commands import main
+
+main()

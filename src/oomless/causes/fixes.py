@@ -1,0 +1,54 @@
+"""Fixes that several causes share."""
+
+from typing import Any
+
+from oomless.causes.evidence import Evidence
+from oomless.report.records import Fix
+
+CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
+BATCH = ("per_device_train_batch_size", "batch_size")
+
+
+def setting(settings: dict[str, Any], note: str = "", changes_results: bool = False) -> Fix:
+    arguments = ", ".join(f"{key}={value!r}" for key, value in settings.items())
+    return Fix(f"TrainingArguments({arguments}){note}", changes_results, settings=settings)
+
+
+def checkpointing(evidence: Evidence) -> list[Fix]:
+    if evidence.settings is None:
+        return [
+            Fix("Recompute activations: torch.utils.checkpoint around each block, or the model's own switch.", False)
+        ]
+    name = next(name for name in CHECKPOINTING if name in evidence.settings)
+    return [] if evidence.settings[name] else [setting({name: True})]
+
+
+def smaller_batch(evidence: Evidence) -> list[Fix]:
+    if evidence.settings is None:
+        is_single = all(shape[:1] == [1] for shape in evidence.input_shapes) and evidence.input_shapes
+        return (
+            [] if is_single else [Fix("Use a smaller batch, and add up the gradients of several for each step.", False)]
+        )
+    size, windows = evidence.settings["per_device_train_batch_size"], evidence.settings["gradient_accumulation_steps"]
+    if size == 1:
+        return []
+    # It failed before the whole step was on the card, so halving is seldom enough.
+    smaller = next(part for part in range(max(size // 4, 1), 0, -1) if size % part == 0)
+    settings = {"per_device_train_batch_size": smaller, "gradient_accumulation_steps": windows * size // smaller}
+    return [setting(settings, f", which keeps the effective batch of {size * windows}")]
+
+
+def mixed_precision(evidence: Evidence) -> list[Fix]:
+    if (
+        evidence.dtype != "float32"
+        or evidence.settings is None
+        or evidence.settings["fp16"]
+        or evidence.settings["bf16"]
+    ):
+        return []
+    return [setting({"fp16": True}, changes_results=True)]
+
+
+def lighter_step(evidence: Evidence) -> list[Fix]:
+    found = [*checkpointing(evidence), *smaller_batch(evidence), *mixed_precision(evidence)]
+    return found or [Fix("Use shorter inputs.", True)]

@@ -1,0 +1,129 @@
+"""Causes in which the card holds something that the present step has no use for."""
+
+from oomless.causes import fixes, phrases
+from oomless.causes.evidence import Evidence, Holder
+from oomless.report.records import Cause, Confidence, Finding, Fix, Phase
+from oomless.units import size
+
+_OUTPUT_SWITCHES = {"hidden_states": "output_hidden_states", "attentions": "output_attentions"}
+
+
+def _accumulator(evidence: Evidence) -> Holder | None:
+    """The variable most likely to hold what was kept: by its own bytes, or else by the graph behind it."""
+    candidates = [holder for holder in evidence.holders if holder.accumulates]
+    largest = max(candidates, key=lambda holder: holder.size_bytes, default=None)
+    if largest is not None and largest.size_bytes > evidence.held("kept_outputs") / 4:
+        return largest
+    return max(candidates, key=lambda holder: (holder.graph_nodes, holder.size_bytes), default=None)
+
+
+def checkpoint_is_on_the_card(evidence: Evidence) -> Finding | None:
+    is_loading = evidence.phase is Phase.RESUME
+    held_bytes = evidence.held("checkpoint") + evidence.requested_bytes * is_loading
+    confidence = phrases.graded(evidence.share(held_bytes), possible=0.03, likely=0.08)
+    if confidence is None:
+        return None
+    holder = next((holder for holder in evidence.holders if holder.is_checkpoint), None)
+    site = evidence.site if is_loading and holder is None else evidence.checkpoint_site
+    name = f"`{holder.name}`" if holder else "the loaded checkpoint"
+    text = (
+        f"A checkpoint is loaded onto the card{phrases.at(site)}. {size(held_bytes)} of it lies beside the live state."
+    )
+    fix = Fix(f'Load it with map_location="cpu", and delete {name} once its state is restored.', False)
+    return Finding(Cause.RESUME_DUPLICATE, confidence, text, [fix], site)
+
+
+def earlier_model_is_on_the_card(evidence: Evidence) -> Finding | None:
+    confidence = phrases.graded(evidence.share(evidence.idle_bytes), possible=0.03, likely=0.08)
+    if confidence is None:
+        return None
+    holder = next((holder for holder in evidence.holders if holder.is_idle_model), None)
+    site = holder.site if holder else evidence.site
+    where = (
+        f"`{holder.name}`{phrases.at(site)} keeps" if holder else f"At the failure{phrases.at(site)}, the card holds"
+    )
+    text = f"{where} {size(evidence.idle_bytes)} for a model that is no longer in use."
+    name = f"`{holder.name}`" if holder else "the earlier model"
+    fix = Fix(f"Delete {name} and its optimizer or Trainer, then call gc.collect(); or move it to the CPU.", False)
+    return Finding(Cause.SEARCH_LEFTOVER, confidence, text, [fix], site)
+
+
+def evaluation_records_a_graph(evidence: Evidence) -> Finding | None:
+    held_bytes = evidence.held("activations", "kept_outputs") + evidence.requested_bytes
+    if evidence.phase is not Phase.EVALUATE or not evidence.is_recording_in_evaluation:
+        return None
+    text = (
+        f"Evaluation{phrases.at(evidence.site)} runs with gradients on, so it keeps {size(held_bytes)} "
+        "for a backward pass that never comes. model.eval() does not turn that off."
+    )
+    confidence = phrases.graded(evidence.share(held_bytes), possible=0, likely=0.1, certain=0.5) or Confidence.POSSIBLE
+    fix = Fix("Put the evaluation under `with torch.no_grad():`.", False)
+    return Finding(Cause.MISSING_NO_GRAD, confidence, text, [fix], evidence.site)
+
+
+def evaluation_keeps_outputs(evidence: Evidence) -> Finding | None:
+    is_joining = not evidence.modules and evidence.operation in ("cat", "fill_.Scalar", None)
+    held_bytes = evidence.held("kept_outputs") + evidence.requested_bytes * is_joining
+    confidence = phrases.graded(evidence.share(held_bytes), possible=0.1, likely=0.25, certain=0.5)
+    is_early = (evidence.step or 0) < 2 and not _accumulator(evidence)
+    if evidence.phase not in (Phase.EVALUATE, Phase.GENERATE) or confidence is None or is_early:
+        return None
+    if evidence.is_in_trainers_evaluation:
+        return _trainer_keeps_outputs(evidence, confidence)
+    holder = _accumulator(evidence)
+    site = holder.site if holder else evidence.site
+    subject = f"`{holder.name}`" if holder else "The evaluation loop"
+    text = f"{subject}{phrases.at(site)} keeps each batch's outputs on the card: {size(held_bytes)} so far."
+    fix = Fix("Reduce each batch's outputs to what the metric needs, and move them to the host with .cpu().", False)
+    return Finding(Cause.EVAL_ACCUMULATION, confidence, text, [fix], site)
+
+
+def _trainer_keeps_outputs(evidence: Evidence, confidence: Confidence) -> Finding:
+    outputs = {name: size_bytes for name, size_bytes in evidence.output_bytes.items() if name != "loss"}
+    extras = [name for name in outputs if "logits" not in name]
+    each_bytes = sum(outputs.values()) or evidence.held("kept_outputs") // (evidence.step or 1)
+    are_extras_most = sum(outputs[name] for name in extras) > each_bytes / 2 and len(extras) < len(outputs)
+    switch = next((_OUTPUT_SWITCHES[name] for name in extras if name in _OUTPUT_SWITCHES and are_extras_most), None)
+    site = evidence.line_of(switch or "", "compute_metrics")
+    whole = f", {size(each_bytes * evidence.total_steps)} in all" if evidence.total_steps else ""
+    text = (
+        "Trainer keeps every model output on the card until evaluation ends. "
+        f"With {f'{switch}=True' if switch else 'compute_metrics'}{phrases.at(site)} "
+        f"that is {size(each_bytes)} more for each batch{whole}."
+    )
+    reduce = Fix(
+        "Pass preprocess_logits_for_metrics to Trainer, and return only what the metric needs, such as the argmax.",
+        False,
+    )
+    on_host = (
+        f", which moves them to the host. That takes about {size(2 * each_bytes * (evidence.total_steps or 1))} of RAM"
+    )
+    found = [fixes.setting({"eval_accumulation_steps": 1}, on_host), reduce]
+    if are_extras_most:
+        change = f"trainer.train(ignore_keys_for_eval={extras!r}); compute_metrics then gets the logits alone"
+        found = [
+            Fix(change.replace("'", '"'), False, settings={"ignore_keys_for_eval": ",".join(extras)}),
+            *found[::-1],
+        ]
+    return Finding(Cause.EVAL_ACCUMULATION, confidence, text, found, site)
+
+
+def steps_leave_tensors(evidence: Evidence) -> Finding | None:
+    holder, held_bytes = _accumulator(evidence), evidence.held("kept_outputs")
+    is_joining = holder is not None and evidence.operation == "cat" and not evidence.modules
+    held_bytes += evidence.requested_bytes * is_joining
+    # The last step's outputs are alive in most loops, so it takes more to blame a leak that no variable shows.
+    is_shown = holder is not None or evidence.steps_trained > 10
+    confidence = phrases.graded(evidence.share(held_bytes), possible=0.15, likely=0.25 if is_shown else 2)
+    if confidence is None or (not evidence.is_training and (evidence.step or 0) > 1):
+        return None
+    site = holder.site if holder else evidence.site
+    subject = (
+        f"`{holder.name}`{phrases.at(site)} keeps tensors"
+        if holder
+        else f"By the failure{phrases.at(site)}, tensors are kept"
+    )
+    history = ", with the graph behind them" if holder and holder.graph_nodes else ""
+    text = f"{subject} from earlier steps{history}: {size(held_bytes)} after {evidence.steps_trained:,} steps."
+    fix = Fix("Keep numbers and not tensors: .item() for a loss, .detach().cpu() for outputs.", False)
+    return Finding(Cause.GRAPH_RETAINED, confidence, text, [fix], site)

@@ -1,0 +1,23 @@
+"""What the parent asks of the child, passed in the environment so that every descendant has it."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+PLAN_VARIABLE = "OOMLESS_PLAN"
+
+
+@dataclass(frozen=True)
+class Plan:
+    full: bool = False  # skip nothing
+    careful: bool = False  # skip training steps, but no epoch, evaluation batch or checkpoint
+    settings: dict[str, Any] = field(default_factory=dict)  # --set
+    is_command: bool = False  # the target is `-- COMMAND`
+    package: str | None = None  # of a `-m` target: the user's own code, wherever it is installed
+
+    def encode(self) -> str:
+        return json.dumps(asdict(self))
+
+
+PLAN = Plan(**json.loads(os.environ.get(PLAN_VARIABLE, "{}")))

@@ -1,0 +1,145 @@
+"""`oomless check`"""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from typer.core import TyperCommand
+
+from oomless.cards import find_card, own_card
+from oomless.errors import OomlessError
+from oomless.rehearsal import environment, target
+from oomless.rehearsal.request import TIME_LIMIT_SECONDS, Request, parse_settings
+from oomless.report import as_json, terminal
+from oomless.report.records import Report
+from oomless.units import parse_size, size
+
+
+class Command(TyperCommand):
+    """All that follows the target belongs to it, and `--` is part of the target: so it is split off before parsing."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        takes_value = {name for option in self.params if not getattr(option, "is_flag", True) for name in option.opts}
+        at = 0
+        while at < len(args) and args[at].startswith("-") and args[at] not in ("-m", "--"):
+            at += 2 if args[at] in takes_value else 1
+        ctx.meta["target"] = args[at:]
+        self.no_args_is_help = not args
+        return super().parse_args(ctx, args[:at])
+
+
+def _option(name: str, metavar: str | None, text: str, **more: Any) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False, **more)
+
+
+def check(
+    context: typer.Context,
+    gpu: Annotated[
+        str | None, _option("--gpu", "NAME|SIZE", "The card, such as t4 or 24GiB. Default: this machine's.")
+    ] = None,
+    occupied: Annotated[str, _option("--occupied", "SIZE", "Memory that other processes hold on the card.")] = "0",
+    ram: Annotated[str | None, _option("--ram", "SIZE", "The real machine's RAM, to check that too.")] = None,
+    full: Annotated[bool, _option("--full", None, "Run every step, and skip nothing.")] = False,
+    settings: Annotated[list[str] | None, _option("--set", "KEY=VALUE", "Override a TrainingArguments field.")] = None,
+    model: Annotated[str | None, _option("--model", "HUB_ID", "Rehearse a standard fine-tune, with no script.")] = None,
+    batch_size: Annotated[int | None, _option("--batch-size", "N", "For --model. Default: 8.", min=1)] = None,
+    length: Annotated[int | None, _option("--length", "N", "For --model, in tokens. Default: 512.", min=1)] = None,
+    python: Annotated[str | None, _option("--python", "PATH", "The Python to run in. Default: oomless's own.")] = None,
+    json: Annotated[Path | None, _option("--json", "FILE|-", "Write the report as JSON.")] = None,
+    log: Annotated[Path | None, _option("--log", "FILE|-", "Keep the script's own output; - shows it.")] = None,
+    timeout: Annotated[
+        float, _option("--timeout", "SECONDS", f"Give up after this long. Default: {TIME_LIMIT_SECONDS}.", min=1)
+    ] = TIME_LIMIT_SECONDS,
+    verify: Annotated[
+        bool, _option("--verify/--no-verify", None, "Rehearse the first fix as well. Default: yes.")
+    ] = True,
+    sandbox: Annotated[
+        str, _option("--sandbox", "MODE", "auto, redirect, overlay, or off to write for real.")
+    ] = "auto",
+) -> None:
+    """Rehearse a training script on a virtual GPU, and say whether, where and why it runs out of memory.
+
+    TARGET is script.py, notebook.ipynb, -m module, or -- COMMAND. Our options go before it.
+
+    Exits 0 if it fits, 1 if not, 2 for a wrong call or the script's own error, and 3 if inconclusive.
+    """
+    environment.require_platform()
+    # These need Linux even to be imported.
+    from oomless.commands.progress import progress_line
+    from oomless.rehearsal.check import check as run_check
+
+    request = Request(
+        _target(context.meta["target"], model, batch_size, length),
+        find_card(gpu) if gpu is not None else own_card(),
+        parse_size(occupied, "--occupied"),
+        None if ram is None else parse_size(ram, "--ram"),
+        full,
+        settings=parse_settings(settings or []),
+        python=_python(python),
+        sandbox=sandbox,
+        time_limit_seconds=timeout,
+        log=log,
+    )
+    if request.occupied_bytes > request.card.capacity_bytes:
+        raise OomlessError(
+            f"--occupied is more than the {size(request.card.capacity_bytes)} of the {request.card.name}."
+        )
+    for flag, path in (("--json", json), ("--log", log)):
+        _require_writable(flag, path, request.target)
+    with progress_line(is_wanted=log != Path("-")) as listener:
+        report = run_check(request, listener, verify)
+    _show(report, json)
+    raise typer.Exit(report.verdict.exit_code)
+
+
+def _target(words: list[str], model: str | None, batch_size: int | None, length: int | None) -> target.Target:
+    if model is not None and words:
+        raise OomlessError(
+            f"Give either --model or a script, not both. To pass --model to {words[0]}, put it after that."
+        )
+    if model is not None:
+        return target.of_model(model, batch_size or 8, length or 512)
+    if batch_size or length:
+        raise OomlessError("--batch-size and --length go with --model. A script's own flags go after its name.")
+    if not words:
+        raise OomlessError(
+            "Name what to rehearse: script.py, notebook.ipynb, -m module, -- COMMAND, or --model HUB_ID."
+        )
+    return target.parse(words)
+
+
+def _python(name: str | None) -> str:
+    if name is None:
+        return sys.executable
+    found = shutil.which(os.path.join(name, "bin", "python") if os.path.isdir(name) else name)
+    if found is None:
+        raise OomlessError(f"--python {name} is not a program. Name an environment's Python, such as .venv/bin/python.")
+    return os.path.abspath(found)
+
+
+def _require_writable(flag: str, path: Path | None, rehearsed: target.Target) -> None:
+    if path is None or path == Path("-"):
+        return
+    # `--json train.py`, with the file's name forgotten, must not cost the script.
+    if path.suffix in (".py", ".ipynb", ".sh") or (path.is_file() and str(path) in rehearsed.words):
+        raise OomlessError(f"{flag} would write over {path}. Give it a file of its own, or - for the terminal.")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise OomlessError(f"{flag} cannot write {path}. Name a file in a folder that exists and is writable.")
+
+
+def _show(report: Report, json: Path | None) -> None:
+    if report.error is not None and report.error.traceback.strip():
+        Console(stderr=True, soft_wrap=True).print(terminal.plain(report.error.traceback))
+    if json == Path("-"):
+        sys.stdout.write(as_json.render(report))
+        return
+    Console().print(terminal.render(report))
+    if json is not None:
+        try:
+            json.write_text(as_json.render(report), encoding="utf-8")
+        except OSError as error:
+            raise OomlessError(f"Cannot write {json}: {error.strerror}.") from None

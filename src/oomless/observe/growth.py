@@ -1,0 +1,115 @@
+"""Whether memory is steady from one window of steps to the next; if not, the ballast that stands for skipped growth."""
+
+import itertools
+import weakref
+from dataclasses import dataclass
+
+import torch
+
+from oomless.observe import allocator, timeline
+from oomless.virtual_gpu import driver
+
+# Measured in kernel launches, of which a BERT step has about 900 and a second of rehearsal about 25,000.
+_RUN_ON_LAUNCHES = 150_000  # a failure as near as this is reached step by step
+_WATCH_LAUNCHES = 40_000  # a buffer with a limit gets this long to reach it
+_WINDOWS = 4
+_MATERIAL_SHARE = 0.005  # of the card
+
+
+def is_material(size_bytes: float) -> bool:
+    return bool(size_bytes > _MATERIAL_SHARE * torch.cuda.mem_get_info()[1])
+
+
+class Watch:
+    """Fed at the same point of each window. `rate_bytes` is None until it is known, and 0 if memory is steady."""
+
+    def __init__(self) -> None:
+        self.rate_bytes: int | None = None
+        self.leaked: dict[int, int] = {}  # blocks that outlived their window; none if one block is replaced by a larger
+        self.first_bytes = 0  # allocated when the growth was first seen
+        self._levels: list[allocator.Level] = []
+        self._snapshots: list[dict[int, int]] = []
+        self._launches = self._first_launches = driver.launches()
+        self._window_launches = 0
+        self._peak_bytes = 0
+
+    def observe(self) -> None:
+        timeline.settle()
+        level = allocator.level()
+        self._peak_bytes, timeline.recent_peak_bytes = timeline.recent_peak_bytes, 0
+        self._window_launches, self._launches = driver.launches() - self._launches, driver.launches()
+        last = self._levels[-1] if self._levels else None
+        if last is None or (level.blocks <= last.blocks and level.requested_bytes <= last.requested_bytes):
+            self._levels, self._snapshots, self.leaked = [level], [], {}
+            self.rate_bytes = None if last is None else 0
+            self._first_launches, self.first_bytes = self._launches, level.allocated_bytes
+            return
+        self._levels = [*self._levels[-_WINDOWS - 2 :], level]
+        if len(self._snapshots) < _WINDOWS + 3:
+            self._snapshots.append(allocator.snapshot()[0])
+            self.rate_bytes = self._measure() if len(self._snapshots) == _WINDOWS + 3 else None
+
+    def _measure(self) -> int:
+        # Batches differ in size, so the level alone is noisy. Blocks that stay for three windows are not.
+        before, after, *later = self._snapshots[0], *self._snapshots[_WINDOWS:]
+        is_piling_up = self._levels[-1].blocks > self._levels[-1 - _WINDOWS].blocks
+        stayed = set(after.items()).intersection(*(blocks.items() for blocks in later)) - before.items()
+        self.leaked = dict(stayed) if is_piling_up else {}
+        least = min(b.requested_bytes - a.requested_bytes for a, b in itertools.pairwise(self._levels))
+        return max(sum(self.leaked.values()) // _WINDOWS, least, 1)
+
+    def allowance(self, windows: int) -> int:
+        """How many of these windows can be skipped, and still leave the one that fails to be run."""
+        if not self.rate_bytes or not is_material(self.rate_bytes * windows):
+            return 0 if self.rate_bytes is None else windows
+        room_bytes = torch.cuda.mem_get_info()[0] + allocator.level().reserved_bytes - self._peak_bytes
+        # A block that is replaced by a larger one is there twice for a moment.
+        to_failure = room_bytes // (self.rate_bytes * (1 if self.leaked else 2))
+        is_near = to_failure <= windows and to_failure * self._window_launches < _RUN_ON_LAUNCHES
+        if is_near or self._launches - self._first_launches < _WATCH_LAUNCHES * bool(self.leaked):
+            return 0
+        return min(windows, to_failure * 9 // 10)
+
+    def resume(self) -> None:
+        """After a skip, and whatever was allocated for it."""
+        self._levels = [allocator.level()]
+        self._launches = driver.launches()
+
+
+@dataclass
+class _Ballast:
+    blocks: list[torch.Tensor]
+    witnesses: dict[int, int]  # it goes when the real leak does
+
+
+_ballasts: list[_Ballast] = []
+
+
+def add_ballast(size_bytes: int, watch: Watch, companion: torch.Tensor | None = None) -> None:
+    """Take the memory that skipped steps would have kept. What does not fit is left for the next real step to find."""
+    ballast = _Ballast([], watch.leaked)
+    piece_bytes = size_bytes
+    with allocator.probing():
+        while size_bytes > 0 and piece_bytes > 0:
+            try:
+                ballast.blocks.append(torch.empty(min(piece_bytes, size_bytes), dtype=torch.uint8, device="cuda"))
+                size_bytes -= piece_bytes
+            except torch.cuda.OutOfMemoryError:
+                piece_bytes = piece_bytes // 2 if piece_bytes > 1 << 20 else 0
+    _ballasts.append(ballast)
+    if companion is not None:
+        weakref.finalize(companion, ballast.blocks.clear)
+
+
+def drop_stale_ballast() -> None:
+    if _ballasts:
+        live = allocator.snapshot()[0].items()
+        _ballasts[:] = [b for b in _ballasts if b.blocks and 2 * len(live & b.witnesses.items()) >= len(b.witnesses)]
+
+
+def lengthened(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+    """As if `rows` more had been joined on, repeating those that it has."""
+    total = len(tensor) + rows
+    if tensor.is_cuda and tensor[0].numel() * total > 1 << 22:
+        return tensor.new_empty(total, *tensor.shape[1:])
+    return tensor[torch.arange(total, device=tensor.device) % len(tensor)]

@@ -1,0 +1,29 @@
+"""The adapter for Hugging Face transformers. It steers Trainer's own loop, and never copies it."""
+
+from typing import Any
+
+from oomless.child.imports import when_imported
+
+
+def _trainer(module: Any) -> None:
+    from oomless.observe.hf import trainer
+
+    trainer.install(module)
+
+
+def _arguments(module: Any) -> None:
+    from oomless.observe.hf import settings
+
+    settings.install(module)
+
+
+def _models(module: Any) -> None:
+    from oomless.observe.hf import models
+
+    models.install(module)
+
+
+def install() -> None:
+    when_imported("transformers.trainer", _trainer)
+    when_imported("transformers.training_args", _arguments)
+    when_imported("transformers.modeling_utils", _models)

@@ -1,0 +1,130 @@
+"""A running loop's variables: how they change in a window of iterations, and moving them on over skipped ones."""
+
+import ast
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+
+from oomless.observe import growth, inventory, lengths, user_code
+from oomless.observe.loops import syntax, triggers
+
+_MOST_ITEMS = 5_000_000
+Sizes = dict[str, int]  # a number's value, or the length of a list or tensor, by its source text
+
+
+@contextlib.contextmanager
+def _names(frame: FrameType) -> Iterator[Mapping[str, Any]]:
+    with user_code.variables(frame) as own:
+        yield collections.ChainMap(own, frame.f_globals)
+
+
+@functools.cache
+def _code(place: str) -> Any:
+    return compile(place, "<place>", "eval")
+
+
+def read(place: str, names: Mapping[str, Any]) -> Any:
+    try:
+        return eval(_code(place), {}, names)
+    except Exception:  # not bound yet, or a variable of another function
+        return None
+
+
+def _write(frame: FrameType, place: str, value: object) -> None:
+    if place.isidentifier():
+        user_code.assign(frame, place, value)
+        return
+    with _names(frame) as names, contextlib.suppress(AttributeError, TypeError):
+        exec(f"{place} = __value__", {"__value__": value}, names)
+
+
+class Scope:
+    """Never holds the frame: an iterator that did would keep the frame's tensors alive."""
+
+    def __init__(self, loop: syntax.Loop, tree: ast.Module) -> None:
+        nodes = syntax.reach(loop, tree)
+        self.trains = syntax.trains(loop, tree)
+        self.conditions = triggers.conditions(nodes)
+        accumulations = list(syntax.accumulations(nodes))
+        self._carried = {ast.unparse(place) for place, _ in accumulations}
+        building = {node for _, node in accumulations}
+        resets = (node for node in ast.walk(loop) if isinstance(node, ast.Assign) and node not in building)
+        self._reset = {ast.unparse(target) for node in resets for target in node.targets}
+        tested = (part for test in self.conditions for part in ast.walk(test) if syntax.is_place(part))
+        self._watched = self._carried | set(map(ast.unparse, tested))
+        self._named = {ast.unparse(node) for node in nodes if syntax.is_place(node)} - self._carried
+
+    def sizes(self, frame: FrameType) -> Sizes:
+        found = {}
+        with _names(frame) as names:
+            for place in self._watched:
+                value = read(place, names)
+                if type(value) is int:
+                    found[place] = value
+                elif place in self._carried and (
+                    isinstance(value, (list, collections.deque)) or getattr(value, "ndim", 0)
+                ):
+                    found[place] = len(value)
+        return found
+
+    def next_change(
+        self, frame: FrameType, test: ast.expr, changes: Sizes, window: int, horizon: int | None
+    ) -> int | None:
+        with _names(frame) as names:
+            values = {place: read(place, names) for place in changes}
+            counters = {place: triggers.Counter(v, changes[place]) for place, v in values.items() if type(v) is int}
+            for place, value in values.items():
+                if isinstance(value, list):
+                    counters[f"len({place})"] = triggers.Counter(len(value), changes[place])
+            return triggers.next_change(test, counters, names, window, horizon)
+
+    def tables(self, frame: FrameType) -> list[Any]:
+        """The stored data that the loop may index by hand."""
+        with _names(frame) as names:
+            return [value for place in self._named if lengths.is_table(value := read(place, names))]
+
+    def replaces_a_tensor(self, frame: FrameType, changes: Sizes) -> bool:
+        with _names(frame) as names:
+            return any(isinstance(read(place, names), torch.Tensor) for place in changes)
+
+    def carry(self, frame: FrameType, changes: Sizes, windows: float) -> torch.Tensor | None:
+        """Move counters, lists and joined tensors on. Returns a tensor that lives as long as one of the lists."""
+        companion = None
+        for place in (changes.keys() & self._carried) - self._reset:
+            with _names(frame) as names:
+                value = read(place, names)
+            more = round(changes[place] * windows)
+            if type(value) is int:
+                _write(frame, place, value + more)
+            elif not 0 < more <= _MOST_ITEMS or value is None:
+                continue
+            elif isinstance(value, (list, collections.deque)):
+                recent = list(value)[-8 * changes[place] :]
+                value.extend(recent[at % len(recent)] for at in range(more))
+                companion = next(inventory.tensors_in(recent[-1]), companion)
+            elif isinstance(value, torch.Tensor):
+                _write(frame, place, growth.lengthened(value, more))
+            else:
+                _write(frame, place, value.take(range(len(value) + more), axis=0, mode="wrap"))
+        return companion
+
+
+@functools.cache
+def of_loop(loop: syntax.Loop, filename: str) -> Scope:
+    return Scope(loop, user_code.trees[filename])
+
+
+def loop_at(frame: FrameType) -> syntax.Loop | None:
+    """The user's loop whose header this frame is running."""
+    if not user_code.is_users(frame):
+        return None
+    loops = syntax.loops_around(frame.f_code.co_filename, frame.f_lineno)
+    if not loops:
+        return None
+    header = loops[0].iter if isinstance(loops[0], ast.For) else loops[0].test
+    return loops[0] if frame.f_lineno <= (header.end_lineno or 0) else None

@@ -1,0 +1,42 @@
+"""What the rewritten code calls. Until the script has imported torch itself, these do nothing."""
+
+import itertools
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+
+def _scope() -> Any:
+    if "oomless.observe.timeline" not in sys.modules:
+        return None
+    from oomless.observe.loops import scope
+
+    frame = sys._getframe(2)
+    loop = scope.loop_at(frame)
+    return loop and scope.of_loop(loop, frame.f_code.co_filename)
+
+
+def iterate(items: Any) -> Any:
+    scope = _scope()
+    if scope is None:
+        return items
+    from oomless.observe.loops import iterators
+
+    return iterators.paced(items, scope)
+
+
+def turns() -> Iterable[Any]:
+    scope = _scope()
+    if scope is None:
+        return itertools.repeat(None)
+    from oomless.observe.loops import iterators
+
+    return iterators.Counting(0, 1, None, scope)
+
+
+def branch(test: object, line: int) -> bool:
+    from oomless.observe import user_code
+    from oomless.observe.loops import branches
+
+    frame = sys._getframe(1)
+    return branches.decide(frame.f_code.co_filename, line, bool(test)) if user_code.is_users(frame) else bool(test)

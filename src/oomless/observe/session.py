@@ -1,0 +1,65 @@
+"""Set the virtual GPU and its observers up when the script imports torch, and sum up when it ends."""
+
+import re
+import resource
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from oomless.child import events
+from oomless.child.imports import when_imported
+from oomless.child.patching import around
+from oomless.observe import allocator, failure, guesses, modules, phases, timeline
+from oomless.observe.loops import loaders
+from oomless.virtual_gpu import driver, hollow, hollow_pickles, hollow_safetensors, values
+
+at_cuda_start: list[Callable[[], None]] = []
+
+
+def _on_cuda_start() -> None:
+    for hook in at_cuda_start:
+        hook()
+    events.emit("cuda_started")
+    allocator.restart_history()
+    failure.install()
+    major, minor = torch.cuda.get_device_capability(0)
+    built = [int(number) for name in torch._C._cuda_getArchFlags().split() for number in re.findall(r"\d+", name)]
+    if built and 10 * major + minor < min(built):
+        events.caveat(
+            f"torch {torch.__version__} has no kernels for this card (compute capability {major}.{minor}). "
+            "The real run needs a CUDA 12.6 build, whose figures may differ a little."
+        )
+
+
+def _follow_safetensors(module: Any) -> None:
+    hollow_safetensors.patch_writer(module)
+    around(module, "load_file")(phases.load_checkpoint)
+
+
+def install() -> None:
+    values.install()
+    hollow.install()
+    hollow_pickles.install()
+    for observer in (allocator, modules, phases, guesses, loaders):
+        observer.install()
+    when_imported("safetensors.torch", _follow_safetensors)
+    torch.cuda._lazy_call(_on_cuda_start)
+
+
+def summary() -> dict[str, Any] | None:
+    if not torch.cuda.is_initialized():
+        return None
+    timeline.settle()
+    return {
+        "peaks": timeline.peaks,
+        "census": timeline.owners_at_peak,
+        "retries": allocator.retries(),
+        "updates_run": timeline.tally.updates,
+        "backwards": timeline.tally.backwards,
+        "launches": driver.launches(),
+        "skipped": timeline.tally.skipped,
+        "refusals": failure.count,
+        "backwards_since_refusal": timeline.tally.backwards - failure.backwards_at_last,
+        "host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + hollow.peak_bytes,
+    }

@@ -1,0 +1,66 @@
+"""A whole check: the rehearsal, a second look at a crash that skipping may have caused, and a trial of the fix."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from oomless.causes.card import FREE_THE_CARD
+from oomless.errors import OomlessError
+from oomless.rehearsal import environment, launch, verdict
+from oomless.rehearsal.request import Request
+from oomless.rehearsal.transcript import Event
+from oomless.report import terminal
+from oomless.report.records import Fix, Report, Verdict
+from oomless.units import size
+
+Listener = Callable[[Event], None]
+_MOST_TRIALS = 2
+_NEVER_FROM_SKIPPING = ("NameError", "ImportError", "ModuleNotFoundError", "SyntaxError", "AttributeError")
+
+
+def _rehearse(request: Request, listener: Listener, activity: str) -> Report:
+    listener({"kind": "start", "activity": activity})
+    report = verdict.judge(request, launch.rehearse(request, listener))
+    if report.error is None or not report.skipped or report.error.message.startswith(_NEVER_FROM_SKIPPING):
+        return report
+    # The script may count on every prediction, epoch or checkpoint being there.
+    if not request.careful:
+        return _rehearse(replace(request, careful=True), listener, "Rehearsing again, with less skipped")
+    return report
+
+
+def _tried(request: Request, fix: Fix, listener: Listener) -> Fix:
+    changed = replace(request, settings={**request.settings, **fix.settings}, log=None)
+    try:
+        report = _rehearse(
+            replace(changed, occupied_bytes=0) if fix == FREE_THE_CARD else changed, listener, "Trying the fix"
+        )
+    except OomlessError:
+        return fix
+    if report.verdict in (Verdict.FITS, Verdict.TIGHT):
+        tight = ", which is tight" * (report.verdict is Verdict.TIGHT)
+        return replace(
+            fix, verified=True, rehearsal=f"Rehearsed: peak {size(report.peak.allocated_bytes or 0)}{tight}."
+        )
+    if report.verdict is Verdict.OUT_OF_MEMORY:
+        place = terminal.place(report.failure) if report.failure else "the host's RAM"
+        return replace(fix, rehearsal=f"Rehearsed: not enough by itself. It then runs out in {place}.")
+    return fix
+
+
+def _with_fix_tried(request: Request, report: Report, listener: Listener) -> Report:
+    first, *others = report.findings
+    fixes = list(first.fixes)
+    for at in [at for at, fix in enumerate(fixes) if fix.settings or fix == FREE_THE_CARD][:_MOST_TRIALS]:
+        fixes[at] = _tried(request, fixes[at], listener)
+        if fixes[at].verified:
+            break
+    fixes.sort(key=lambda fix: not fix.verified)
+    return replace(report, findings=[replace(first, fixes=fixes), *others])
+
+
+def check(request: Request, listener: Listener = lambda event: None, verify: bool = True) -> Report:
+    environment.require_platform()
+    report = _rehearse(request, listener, "Rehearsing")
+    # Without the sandbox, each further run of the script would write its files again.
+    is_worth_trying = verify and report.failure is not None and request.sandbox != "off"
+    return _with_fix_tried(replace(request, full=False), report, listener) if is_worth_trying else report

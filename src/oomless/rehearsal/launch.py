@@ -1,0 +1,104 @@
+"""Run one rehearsal in the sandbox, and stop it if it waits, never ends or fills this machine's RAM."""
+
+import contextlib
+import os
+import select
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from oomless import services
+from oomless.child.waiting import STDIN_VARIABLE
+from oomless.errors import OomlessError
+from oomless.rehearsal import environment
+from oomless.rehearsal.request import Request
+from oomless.rehearsal.transcript import Event, Follower, Transcript
+from oomless.sandbox import Job, Sandbox
+
+_POLL_SECONDS = 0.1
+_IDLE_SECONDS = 2.0
+_TAIL_BYTES = 4000
+_LEAST_FREE_SHARE = 0.03
+
+
+class _Keyboard:
+    """Standard input that never ends, with one byte in it. Once that is gone, somebody has begun to read."""
+
+    def __init__(self) -> None:
+        self.descriptor, self._far_end = os.pipe()
+        os.write(self._far_end, b" ")
+        self._ticks, self._idle_since = -1, 0.0
+
+    def is_awaited(self, job: Job) -> bool:
+        if select.select([self.descriptor], [], [], 0)[0]:
+            return False
+        ticks = sum(int(fields[11]) + int(fields[12]) for fields in _statuses(job))  # user and system time
+        if ticks != self._ticks:
+            self._ticks, self._idle_since = ticks, time.monotonic()
+        return time.monotonic() - self._idle_since > _IDLE_SECONDS
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+        os.close(self._far_end)
+
+
+def _statuses(job: Job) -> Iterator[list[str]]:
+    """The fields of /proc/PID/stat after the name, for each of the job's processes."""
+    for pid in job.pids():
+        with contextlib.suppress(OSError):
+            yield Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+
+
+def _fills_the_ram(job: Job) -> bool:
+    kib = {line.split(":")[0]: int(line.split()[1]) for line in Path("/proc/meminfo").read_text().splitlines()[:3]}
+    if kib.get("MemAvailable", kib["MemTotal"]) > _LEAST_FREE_SHARE * kib["MemTotal"]:
+        return False
+    return sum(int(fields[21]) for fields in _statuses(job)) * os.sysconf("SC_PAGE_SIZE") > kib["MemTotal"] * 1024 / 4
+
+
+def _reason_to_stop(request: Request, job: Job, keyboard: _Keyboard, started: float) -> str | None:
+    if time.monotonic() - started > request.time_limit_seconds:
+        return f"The script had not ended after {request.time_limit_seconds:g} seconds. Raise the limit with --timeout."
+    if keyboard.is_awaited(job):
+        return "The script waits for input. Give it what it asks for as an argument, or pipe that in within a `--` command."
+    if _fills_the_ram(job):
+        return "The rehearsal was stopped because it filled this machine's RAM. Run it on a machine with more."
+    return None
+
+
+def _open_log(path: Path) -> int:
+    try:
+        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
+    except OSError as error:
+        raise OomlessError(f"Cannot write the log {path}: {error.strerror}.") from None
+
+
+def _tail(log: int) -> str:
+    with contextlib.suppress(OSError):  # a terminal or a pipe has shown it already
+        text = os.pread(log, _TAIL_BYTES, max(os.fstat(log).st_size - _TAIL_BYTES, 0)).decode(errors="replace")
+        return "\n".join(line.rpartition("\r")[2] for line in text.replace("\r\n", "\n").split("\n")[-30:])
+    return ""
+
+
+def rehearse(request: Request, on_event: Callable[[Event], None]) -> Transcript:
+    transcript, cache = Transcript(), services.cache_dir()
+    with contextlib.ExitStack() as stack:
+        box = stack.enter_context(Sandbox(request.sandbox, keep=[cache]))
+        events = box.scratch / "events.jsonl"
+        follower = Follower(events, transcript, on_event)
+        keyboard = stack.enter_context(contextlib.closing(_Keyboard()))
+        log = os.dup(2) if request.log == Path("-") else _open_log(request.log or box.scratch / "output.log")
+        stack.callback(os.close, log)
+        variables = services.environment(environment.prepare(request, box.scratch, events), cache, box.scratch)
+        variables[STDIN_VARIABLE] = str(os.fstat(keyboard.descriptor).st_ino)
+        job = box.start(request.target.command(request.python), env=variables, stdin=keyboard.descriptor, output=log)
+        started = time.monotonic()
+        while transcript.status is None and transcript.stopped_because is None:
+            transcript.status = job.wait(_POLL_SECONDS)
+            if transcript.status is None:
+                transcript.stopped_because = _reason_to_stop(request, job, keyboard, started)
+            follower.catch_up()
+        job.stop()
+        transcript.output_tail = "" if request.log == Path("-") else _tail(log)
+        transcript.caveats = list(box.caveats)
+    return transcript

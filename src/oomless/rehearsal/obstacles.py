@@ -1,0 +1,84 @@
+"""What kept a rehearsal from an answer: a wrong call, something that we cannot rehearse, or the script's own error."""
+
+import re
+import signal
+
+from oomless.errors import OomlessError
+from oomless.rehearsal.request import Request
+from oomless.rehearsal.transcript import Event, Transcript
+from oomless.report.records import ScriptError
+
+_HUB_ADVICE = {
+    "GatedRepoError": "{repo} is gated. Accept its terms on huggingface.co, then run `hf auth login` or set HF_TOKEN.",
+    "RepositoryNotFoundError": (
+        "{repo} was not found on the Hub. Check the name; if it is private or gated, run `hf auth login` or set HF_TOKEN."
+    ),
+    "Forbidden": "The Hub refuses access to {repo}. If it is private or gated, run `hf auth login` or set HF_TOKEN.",
+}
+_OFFLINE = "A file from the Hub is not cached, and the Hub cannot be reached. Connect once, or name a local folder."
+
+
+def crash_of(request: Request, transcript: Transcript) -> Event | None:
+    """The crash that counts. One of a helper process, which the script got over, does not."""
+    on_gpu = {event["pid"] for event in transcript.of("cuda_started")}
+    counts_all = transcript.status != 0 or request.target.kind == "command"
+    return next((crash for crash in transcript.of("crash") if counts_all or crash["pid"] in on_gpu), None)
+
+
+def raise_for_wrong_call(request: Request, transcript: Transcript) -> None:
+    if refusal := transcript.last("wrong_call"):
+        raise OomlessError(refusal["text"])
+    crash = crash_of(request, transcript)
+    if crash is not None and (hub := crash["hub_refusal"]):
+        repo = re.search(r"://[^/]+/(?:api/\w+/|datasets/)?(.+?)(?:/resolve/|/revision/|/tree/|\?|$)", hub["url"])
+        raise OomlessError(_HUB_ADVICE.get(hub["kind"], _OFFLINE).format(repo=repo[1] if repo else "A repository"))
+    if crash is not None and (missing := re.fullmatch(r"No module named '(torch|transformers)'", crash["message"])):
+        raise OomlessError(
+            f"{request.python} has no {missing[1]}. Install it there (torch's CUDA build needs no GPU), "
+            "or name your project's Python with --python."
+        )
+    is_unused = transcript.status == 0 and crash is None and not transcript.last("settings_taken")
+    if request.settings and is_unused:
+        raise OomlessError("--set changes TrainingArguments, and this script makes none. Use the script's own flags.")
+
+
+def what_we_cannot_rehearse(request: Request, transcript: Transcript) -> str | None:
+    """Why the run, as far as it went, may not be the one that a real card would see."""
+    if calls := transcript.texts("unmodelled", "call"):
+        return f"The script uses what the virtual GPU does not model: {', '.join(calls)}."
+    if waiting := transcript.last("waits_for_input"):
+        return f"The script waits for input at {waiting['place']}. Give it that value as an argument or a default."
+    crash = crash_of(request, transcript)
+    if fault := (crash and crash["own_traceback"]) or next(iter(transcript.texts("own_fault")), None):
+        return f"oomless itself failed, which is a bug: {fault.strip().splitlines()[-1]}"
+    if crash is not None and crash["is_from_unknown_value"]:
+        return f"The script stopped on a value that a rehearsal does not compute ({crash['type']}: {crash['message'][:200]})."
+    if transcript.status is not None and transcript.status < 0:
+        return f"The script was ended by signal {-transcript.status} ({signal.strsignal(-transcript.status)})."
+    return transcript.stopped_because
+
+
+def script_error(request: Request, transcript: Transcript) -> ScriptError | None:
+    crash = crash_of(request, transcript)
+    if crash is not None:
+        return ScriptError(f"{crash['type']}: {crash['message']}", crash["own_traceback"] or crash["traceback"])
+    if transcript.status:
+        return ScriptError(f"The script ended with exit status {transcript.status}.", transcript.output_tail)
+    return None
+
+
+def why_no_fit_is_proved(transcript: Transcript) -> str | None:
+    """For a script that ran to its end."""
+    on_gpu: set[int] = set()
+    for event in transcript.events:
+        if event["kind"] == "cuda_started" and on_gpu:
+            return "Several processes use the card at once, which a rehearsal does not add up."
+        if event["kind"] in ("cuda_started", "summary"):
+            on_gpu ^= {event["pid"]}
+    if on_gpu:
+        return "The process that used the card ended abruptly, so it is not known how far it got."
+    if doubts := transcript.texts("doubt"):
+        return doubts[0]
+    if not any(summary["launches"] for summary in transcript.of("summary")):
+        return "The script never used the GPU for any work. Check that it moves its model and data to `cuda`."
+    return None

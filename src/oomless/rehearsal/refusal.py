@@ -1,0 +1,57 @@
+"""From the child's description of a refused allocation to the report's failure and the rules' evidence."""
+
+from dataclasses import fields
+from typing import Any
+
+from oomless.causes.evidence import Evidence, Holder
+from oomless.rehearsal.transcript import Event
+from oomless.report.records import Failure, Gpu, Phase, SourceLine
+
+
+def _site(place: dict[str, Any] | None) -> SourceLine | None:
+    return None if place is None else SourceLine(**place)
+
+
+def failure_of(event: Event) -> Failure:
+    position, site = event["position"], event["site"] or {}
+    phase, trained = Phase(position["phase"]), position["updates"]
+    if phase in (Phase.EVALUATE, Phase.GENERATE):
+        step, total = position["batch"], position["total_batches"]
+    elif phase in (Phase.LOAD, Phase.RESUME, Phase.SAVE):
+        step, total = trained, position["total_updates"]
+    else:
+        step, total = position["stands_for_update"] or trained + 1, position["total_updates"]
+        trained = step - 1
+    return Failure(
+        phase,
+        step,
+        event["requested_bytes"],
+        site.get("file"),
+        site.get("line"),
+        site.get("cell"),
+        total,
+        trained,
+        position["epoch"],
+        event["allocated_bytes"],
+        event["free_bytes"],
+    )
+
+
+def evidence_of(event: Event, failure: Failure, gpu: Gpu) -> Evidence:
+    operation = event["operation"] or {}
+    facts = {
+        **event,
+        **event["census"],
+        "gpu": gpu,
+        "phase": failure.phase,
+        "step": failure.step,
+        "total_steps": failure.total_steps,
+        "steps_trained": failure.steps_trained,
+        "site": _site(event["site"]),
+        "operation": operation.get("name"),
+        "operand_shapes": operation.get("shapes", []),
+        "holders": [Holder(**{**holder, "site": _site(holder["site"])}) for holder in event["holders"]],
+        "checkpoint_site": _site(event["checkpoint_site"]),
+        "setting_sites": {name: _site(place) for name, place in event["setting_sites"].items()},
+    }
+    return Evidence(**{field.name: facts[field.name] for field in fields(Evidence)})

@@ -1,0 +1,69 @@
+"""What is to be rehearsed, and the command that starts it."""
+
+import difflib
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from oomless.child import notebook
+from oomless.errors import OomlessError
+
+_RUNNER = ("-m", "oomless.child.runner")
+
+
+@dataclass(frozen=True)
+class Target:
+    kind: str  # script, notebook, module, command or model
+    words: tuple[str, ...]  # the target and its arguments
+
+    def command(self, python: str) -> list[str]:
+        if self.kind == "command":
+            return list(self.words)
+        if self.kind == "model":
+            return [python, *_RUNNER, "module", "oomless.child.fine_tune", "--", *self.words]
+        return [python, *_RUNNER, self.kind, *self.words]
+
+    @property
+    def package(self) -> str | None:
+        return self.words[0].partition(".")[0] if self.kind == "module" else None
+
+
+def of_model(hub_id: str, batch_size: int, length: int) -> Target:
+    return Target("model", (hub_id, str(batch_size), str(length)))
+
+
+def parse(words: list[str]) -> Target:
+    """`script.py …`, `notebook.ipynb`, `-m module …` or `-- command …`."""
+    first, *rest = words
+    if first in ("-m", "--") and not rest:
+        raise OomlessError(f"`{first}` must be followed by the {'module' if first == '-m' else 'command'} to rehearse.")
+    if first in ("-m", "--"):
+        is_file = first == "--" and rest[0].endswith((".py", ".ipynb")) and not os.access(rest[0], os.X_OK)
+        return parse(rest) if is_file else Target("module" if first == "-m" else "command", tuple(rest))
+    _require_file(first)
+    if not first.lower().endswith(".ipynb"):
+        return Target("script", tuple(words))
+    try:
+        notebook.code_cells(first)
+    except ValueError as error:
+        raise OomlessError(f"{first} cannot be read as a notebook: {error}. Save it again from Jupyter.") from None
+    return Target("notebook", tuple(words))
+
+
+def _require_file(name: str) -> None:
+    path = Path(name)
+    if name.endswith((".sh", ".sbatch", ".slurm")):
+        raise OomlessError(f"{name} is not a Python script. For a shell script, use: oomless check … -- bash {name}")
+    if path.is_dir():
+        raise OomlessError(f"{name} is a folder. Name the script in it, or use -m for a package.")
+    if path.is_file():
+        if not os.access(path, os.R_OK):
+            raise OomlessError(f"{name} cannot be read: permission denied.")
+        return
+    if not path.suffix and shutil.which(name):
+        raise OomlessError(f"There is no script {name}. For a command, put -- before it: oomless check … -- {name} …")
+    siblings = [p.name for p in path.parent.glob("*") if p.suffix in (".py", ".ipynb")] if path.parent.is_dir() else []
+    near = difflib.get_close_matches(path.name, siblings, n=1)
+    hint = f"Did you mean {path.with_name(near[0])}?" if near else f"It was looked for in {path.parent.resolve()}."
+    raise OomlessError(f"There is no script {name}. {hint}")

@@ -1,0 +1,1 @@
+"""The one report that every command gives, and a renderer for each format."""

@@ -1,0 +1,154 @@
+"""The report. Its JSON form is these records, field for field; docs/report.md describes them."""
+
+import os
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+SCHEMA_VERSION = 1
+
+
+class _Word(str, Enum):
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Verdict(_Word):
+    FITS = "fits"
+    TIGHT = "tight"
+    OUT_OF_MEMORY = "out_of_memory"
+    INCONCLUSIVE = "inconclusive"
+    ERROR = "error"
+
+    @property
+    def exit_code(self) -> int:
+        return {"out_of_memory": 1, "error": 2, "inconclusive": 3}.get(self.value, 0)
+
+
+class Phase(_Word):
+    LOAD = "load"
+    RESUME = "resume"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+    EVALUATE = "evaluate"
+    GENERATE = "generate"
+    SAVE = "save"
+
+
+class Confidence(_Word):
+    CERTAIN = "certain"
+    LIKELY = "likely"
+    POSSIBLE = "possible"
+
+
+class Cause(_Word):
+    OTHER_PROCESS = "other-process"
+    WEIGHTS_TOO_LARGE = "weights-too-large"
+    OPTIMIZER_STATE = "optimizer-state"
+    ACTIVATIONS = "activations"
+    ATTENTION_SCORES = "attention-scores"
+    VOCAB_LOGITS = "vocab-logits"
+    EVAL_ACCUMULATION = "eval-accumulation"
+    EVAL_BATCH = "eval-batch"
+    MISSING_NO_GRAD = "missing-no-grad"
+    GRAPH_RETAINED = "graph-retained"
+    LONG_BATCH = "long-batch"
+    FRAGMENTATION = "fragmentation"
+    RESUME_DUPLICATE = "resume-duplicate"
+    SEARCH_LEFTOVER = "search-leftover"
+    KV_CACHE = "kv-cache"
+    ABSURD_ALLOCATION = "absurd-allocation"
+    HOST_MEMORY = "host-memory"
+    MEMORY_CAP = "memory-cap"
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    file: str
+    line: int
+    cell: int | None = None  # of a notebook, counting all cells from 1; the line is then within it
+
+    def __str__(self) -> str:
+        name = os.path.basename(self.file)
+        return f"{name}:{self.line}" if self.cell is None else f"{name}, cell {self.cell}, line {self.line}"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capacity_bytes: int
+    context_bytes: int
+    occupied_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Peak:
+    allocated_bytes: int | None = None
+    reserved_bytes: int | None = None
+    host_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class PhasePeak:
+    phase: Phase
+    allocated_bytes: int
+    reserved_bytes: int
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The allocation that the card refused."""
+
+    phase: Phase
+    step: int | None  # the batch in evaluation, otherwise the optimizer step; from 1
+    requested_bytes: int
+    file: str | None
+    line: int | None
+    cell: int | None = None
+    total_steps: int | None = None
+    steps_trained: int = 0
+    epoch: int | None = None
+    allocated_bytes: int | None = None
+    free_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Fix:
+    change: str
+    changes_results: bool
+    verified: bool = False  # a rehearsal with it fitted
+    settings: dict[str, Any] = field(default_factory=dict)  # the same change, as --set takes it
+    rehearsal: str | None = None  # what came of rehearsing it
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: Cause
+    confidence: Confidence
+    evidence: str
+    fixes: list[Fix]
+    site: SourceLine | None = None
+
+
+@dataclass(frozen=True)
+class ScriptError:
+    message: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: Verdict
+    gpu: Gpu
+    peak: Peak = Peak()
+    phases: list[PhasePeak] = field(default_factory=list)
+    failure: Failure | None = None
+    findings: list[Finding] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+    reason: str | None = None  # why it is inconclusive, or tight
+    error: ScriptError | None = None
+    owners: dict[str, int] = field(default_factory=dict)  # bytes at the peak, or at the failure
+    activations_by_module: dict[str, int] = field(default_factory=dict)
+    steps_run: int = 0
+    skipped: dict[str, int] = field(default_factory=dict)

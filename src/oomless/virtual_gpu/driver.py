@@ -1,0 +1,25 @@
+"""The preloaded library's own entry points."""
+
+import ctypes
+
+from oomless.virtual_gpu import LIBRARY
+
+# PyDLL keeps the interpreter's lock: these calls are too short to be worth releasing it.
+_library = ctypes.PyDLL(str(LIBRARY))
+_launches = ctypes.c_uint64.in_dll(_library, "oomless_launches")
+_workspaces = (ctypes.c_void_p * 16).in_dll(_library, "oomless_workspaces")
+
+answer_reads = _library.oomless_answer_reads
+answer_reads.argtypes, answer_reads.restype = [ctypes.c_bool], None
+hollow_out = _library.oomless_hollow_out
+hollow_out.argtypes, hollow_out.restype = [ctypes.c_void_p, ctypes.c_size_t], None
+
+
+def launches() -> int:
+    """Kernels launched so far: a measure of work that is the same on every machine."""
+    return _launches.value
+
+
+def workspaces() -> list[int]:
+    """Addresses of the blocks that PyTorch has lent to cuBLAS."""
+    return [address for address in _workspaces if address]

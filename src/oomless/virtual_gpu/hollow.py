@@ -1,0 +1,119 @@
+"""Large host tensors whose contents do not matter: weights, and what was copied back from the card.
+
+A hollow tensor is an ordinary one whose pages were never touched. It reads as zeros and takes no RAM.
+"""
+
+import functools
+import sys
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oomless.child.patching import around
+from oomless.virtual_gpu import driver, kernels, shadows
+from oomless.virtual_gpu.kernels import Kernel
+
+_storages: dict[int, "weakref.ref[Any]"] = {}
+_live_bytes = 0
+peak_bytes = 0  # the most RAM that the real run would spend on what is hollow here
+
+
+def is_large(tensor: Tensor) -> bool:
+    return bool(tensor.numel() > shadows.SMALL_FLOATS and tensor.is_floating_point())
+
+
+def is_hollow(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and shadows.address(tensor) in _storages
+
+
+def is_hollow_storage(storage: Any) -> bool:
+    return storage._cdata in _storages
+
+
+def adopt_storage(storage: Any) -> None:
+    global _live_bytes, peak_bytes
+    key, size_bytes = storage._cdata, storage.nbytes()
+    if key in _storages:
+        return
+
+    def release(_: object) -> None:
+        global _live_bytes
+        _live_bytes -= size_bytes
+        _storages.pop(key, None)
+
+    driver.hollow_out(storage.data_ptr(), size_bytes)
+    _storages[key] = weakref.ref(storage, release)
+    _live_bytes += size_bytes
+    peak_bytes = max(peak_bytes, _live_bytes)
+
+
+def adopt(tensor: Tensor) -> bool:
+    """Make a host tensor hollow, unless it shares its storage with values that are real."""
+    if is_hollow(tensor):
+        return True
+    if tensor.untyped_storage().nbytes() != tensor.nbytes:
+        return False
+    adopt_storage(tensor.untyped_storage())
+    return True
+
+
+def new(shape: Any, dtype: torch.dtype) -> Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    adopt(tensor)
+    return tensor
+
+
+def _is_hollowed(tensor: Any) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and is_large(tensor) and adopt(tensor)
+
+
+def _skip_initialisation() -> None:
+    def initialise(stock: Any, tensor: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return tensor if _is_hollowed(tensor) else stock(tensor, *args, **kwargs)
+
+    for name in ("uniform_", "normal_", "trunc_normal_", "orthogonal_"):
+        around(torch.nn.init, name)(initialise)
+    for name in ("kaiming_uniform_", "kaiming_normal_", "xavier_uniform_", "xavier_normal_"):
+        around(torch.nn.init, name)(initialise)
+
+    # `weight.data.normal_()`. Random numbers that are data stay real.
+    def method(stock: Any) -> Any:
+        @functools.wraps(stock)
+        def fill(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            caller = sys._getframe(1).f_code.co_name
+            is_weight = isinstance(tensor, torch.nn.Parameter) or "init" in caller or "reset_param" in caller
+            if (is_hollow(tensor) or (is_weight and caller != "__init__")) and _is_hollowed(tensor):
+                return tensor
+            return stock(tensor, *args, **kwargs)
+
+        return fill
+
+    for name in ("uniform_", "normal_"):
+        setattr(Tensor, name, method(getattr(Tensor, name)))
+
+
+def _keep_copies_hollow() -> None:
+    """Changes of type and layout, and loading one set of weights over another, all come down to these two ops."""
+
+    @kernels.in_front_of("copy_", "CPU")
+    def copy(stock: Kernel, keys: Any, target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+        if not isinstance(source, Tensor):
+            source = kernels.as_tensor(source, None)
+        elif target.shape == source.shape and is_large(target) and is_hollow(source) and adopt(target):
+            return target
+        return stock(keys, target, source, non_blocking)
+
+    @kernels.in_front_of("cat", "CPU")
+    def cat(stock: Kernel, keys: Any, parts: list[Tensor], *rest: Any) -> Tensor:
+        if parts and all(is_hollow(part) for part in parts):
+            outline = torch.cat([torch.empty_like(part, device="meta") for part in parts], *rest)
+            if is_large(outline):
+                return new(outline.shape, outline.dtype)
+        return stock(keys, parts, *rest)
+
+
+def install() -> None:
+    _skip_initialisation()
+    _keep_copies_hollow()

@@ -1,0 +1,45 @@
+// cuBLAS. PyTorch hands it a workspace from its own allocator, and a handle's own memory counts as context.
+#include <string.h>
+
+#include "inert.h"
+
+CREATES(cublasCreate_v2) SUCCEEDS(cublasDestroy_v2) SUCCEEDS(cublasSetStream_v2)
+SUCCEEDS(cublasSetMathMode) READS_ZERO(cublasGetMathMode) SUCCEEDS(cublasSetSmCountTarget)
+SUCCEEDS(cublasSetPointerMode_v2) READS_ZERO(cublasGetPointerMode_v2)
+
+// Read from Python, which cannot otherwise tell a workspace from a tensor that the script keeps.
+void *oomless_workspaces[16];
+
+int cublasSetWorkspace_v2(void *handle, void *workspace, size_t bytes) {
+  size_t at = 0, last = sizeof oomless_workspaces / sizeof *oomless_workspaces - 1;
+  while (at < last && oomless_workspaces[at] && oomless_workspaces[at] != workspace) at++;
+  oomless_workspaces[at] = workspace;
+  return 0;
+}
+
+#define EVERY_TYPE(name) LAUNCHES(cublasS##name) LAUNCHES(cublasD##name) LAUNCHES(cublasC##name) LAUNCHES(cublasZ##name)
+EVERY_TYPE(gemm_v2) EVERY_TYPE(gemv_v2) EVERY_TYPE(gemmBatched) EVERY_TYPE(gemmStridedBatched)
+EVERY_TYPE(trsm_v2) EVERY_TYPE(trsmBatched) EVERY_TYPE(getrfBatched) EVERY_TYPE(getrsBatched) EVERY_TYPE(geqrfBatched)
+LAUNCHES(cublasSgemmEx) LAUNCHES(cublasGemmEx) LAUNCHES(cublasGemmBatchedEx) LAUNCHES(cublasGemmStridedBatchedEx)
+LAUNCHES(cublasSdot_v2) LAUNCHES(cublasDdot_v2) LAUNCHES(cublasDotEx)
+LAUNCHES(cublasCdotc_v2) LAUNCHES(cublasCdotu_v2) LAUNCHES(cublasZdotc_v2) LAUNCHES(cublasZdotu_v2)
+
+#define DESCRIPTOR(name) CREATES(name##Create) SUCCEEDS(name##SetAttribute) SUCCEEDS(name##Destroy)
+DESCRIPTOR(cublasLtMatmulDesc) DESCRIPTOR(cublasLtMatrixLayout) DESCRIPTOR(cublasLtMatmulPreference)
+CREATES(cublasLtCreate) SUCCEEDS(cublasLtDestroy) LAUNCHES(cublasLtMatmul)
+
+// cublasLtMatmulHeuristicResult_t, whose header comes only with the whole library.
+typedef struct {
+  uint64_t algorithm[8];
+  size_t workspace_bytes;
+  int state;
+  float waves;
+  int reserved[4];
+} Heuristic;
+
+int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void *b, void *c, void *d, void *preference,
+                                   int wanted, Heuristic *results, int *found) {
+  memset(results, 0, sizeof *results);
+  *found = 1;
+  return 0;
+}

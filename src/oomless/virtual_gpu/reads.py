@@ -1,0 +1,70 @@
+"""Copies between the host and the card: the only places where a value, true or made up, reaches the script."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oomless.child import taint
+from oomless.virtual_gpu import driver, hollow, kernels, shadows
+from oomless.virtual_gpu.kernels import Kernel
+
+OPS = {"copy_", "_local_scalar_dense"}
+
+# Told of each unknown tensor that the host reads.
+listeners: list[Callable[[Tensor], None]] = []
+
+
+def stand_in(tensor: Tensor) -> float:
+    """What the script is told in place of an unknown value: finite, and safe to divide by or take the logarithm of."""
+    taint.mark()
+    for listener in listeners:
+        listener(tensor)
+    if tensor.dtype is torch.bool:
+        return False
+    return 0.5 if tensor.dtype.is_floating_point or tensor.dtype.is_complex else 1
+
+
+def _to_host(stock: Kernel, keys: Any, target: Tensor, source: Tensor, non_blocking: bool) -> None:
+    driver.answer_reads(True)
+    try:
+        stock(keys, target, source, non_blocking)
+    finally:
+        driver.answer_reads(False)
+    if shadows.is_known(source):
+        target.copy_(shadows.read(source))
+        return
+    value = stand_in(source)
+    if hollow.is_large(target):
+        hollow.adopt(target)
+    else:
+        target.fill_(value)
+
+
+def _to_card(stock: Kernel, keys: Any, target: Tensor, source: Tensor, non_blocking: bool) -> None:
+    value = None
+    if source.is_cuda:
+        if shadows.is_known(source) and target.numel() <= max(source.numel(), shadows.size_limit(target.dtype)):
+            value = shadows.read(source)
+    elif source.is_cpu and target.numel() <= shadows.size_limit(source.dtype):
+        is_weight = source.requires_grad or isinstance(source, torch.nn.Parameter)
+        value = None if is_weight or source.layout is not torch.strided or hollow.is_hollow(source) else source
+    stock(keys, target, source, non_blocking)
+    if value is None:
+        shadows.forget(target)
+    else:
+        shadows.write(target, value)
+
+
+def install() -> None:
+    @kernels.in_front_of("copy_")
+    def copy(stock: Kernel, keys: Any, target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+        if not isinstance(source, Tensor):
+            source = kernels.as_tensor(source, None)
+        (_to_card if target.is_cuda else _to_host)(stock, keys, target, source, non_blocking)
+        return target
+
+    @kernels.in_front_of("_local_scalar_dense")
+    def item(stock: Kernel, keys: Any, tensor: Tensor) -> Any:
+        return shadows.read(tensor).item() if shadows.is_known(tensor) else stand_in(tensor)

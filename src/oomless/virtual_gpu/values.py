@@ -1,0 +1,157 @@
+"""Give small tensors their true values, so that masks, lengths and loop conditions steer as on a real card.
+
+PyTorch's own CUDA kernel always runs: it allocates, and computes nothing. If every operand is known and the result is
+small, the same op then runs on the host's copies. Otherwise the result is unknown.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oomless.virtual_gpu import assumptions, kernels, reads, shadows
+from oomless.virtual_gpu.kernels import Kernel
+
+# These neither read nor write contents.
+_LEFT_ALONE = ("empty", "resize", "set_", "record_stream", "is_set_to", "is_pinned", "_reshape_alias", "_assert")
+# These belong to a model's arithmetic or to its optimizer, however small. So no loss and no logit is ever known.
+_NEVER_COMPUTED = (
+    *("mm", "bmm", "addmm", "baddbmm", "addbmm", "addmv", "_addmm", "_int_mm", "_scaled_mm", "_grouped_mm"),
+    *("_foreach", "_fused", "native_dropout", "_flash", "_efficient", "_scaled_dot", "_thnn", "_slow_conv"),
+    *("slow_conv", "_conv", "conv_", "cudnn", "_cudnn", "native_batch_norm", "_native_batch_norm", "_batch_norm"),
+)
+# In-place ops that do not read what they replace.
+_OVERWRITING = ("fill_", "zero_", "uniform_", "normal_", "random_", "bernoulli_", "exponential_")
+
+# Random draws are as good as the real run's, but must not move the script's own generator.
+_generator = torch.Generator(device="cpu")
+_HOST = torch.device("cpu")
+
+
+class _Op:
+    """What the schema says about one op. Read at its first call: most ops are never called."""
+
+    def __init__(self, name: str) -> None:
+        self.call = kernels.op_named(name)
+        arguments = self.call._schema.arguments
+        written = [(at, a) for at, a in enumerate(arguments) if a.alias_info is not None and a.alias_info.is_write]
+        self.written_positions = [at for at, a in written if not a.kwarg_only]
+        self.written_names = [a.name for _, a in written if a.kwarg_only]
+        self.writes = bool(written)
+        self.overwrites = name.partition(".")[0] in _OVERWRITING
+        self.tensor_positions = [at for at, a in enumerate(arguments) if str(a.type) == "Tensor" and not a.kwarg_only]
+        self.draws = any(a.name == "generator" and a.kwarg_only for a in arguments)
+        self.computed = not name.startswith(_NEVER_COMPUTED) and (
+            self.draws or torch.Tag.nondeterministic_seeded not in self.call.tags
+        )
+
+    def targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        given = [args[at] for at in self.written_positions if at < len(args)]
+        return given + [kwargs.get(name) for name in self.written_names]
+
+
+def _largest_known(values: Any) -> int:
+    """Elements in the largest tensor among `values`, or -1 if one of them is unknown."""
+    largest = 0
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.is_cuda and not shadows.is_known(value):
+                return -1
+            largest = max(largest, value.numel())
+        elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], int):
+            inner = _largest_known(value)
+            if inner < 0:
+                return -1
+            largest = max(largest, inner)
+    return largest
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return shadows.read(value) if value.is_cuda else value
+    if isinstance(value, (list, tuple)):
+        return [_on_host(item) for item in value]
+    return _HOST if isinstance(value, torch.device) else value
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _compute(op: _Op, stock: Kernel, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any], largest: int) -> Any:
+    # Host copies are taken first: a kernel may call other ops on its operands. Shadows are never changed in place.
+    host_args = [None if op.overwrites and at == 0 else _on_host(value) for at, value in enumerate(args)]
+    host_kwargs = {name: _on_host(value) for name, value in kwargs.items() if name not in op.written_names}
+    result = stock(keys, *args, **kwargs)
+    if isinstance(result, bool):  # torch.equal
+        return op.call(*host_args, **host_kwargs)
+    outputs = _tensors(op.targets(args, kwargs) if op.writes else result)
+    values: list[Tensor] = []
+    if all(t.layout is torch.strided and t.numel() <= max(largest, shadows.size_limit(t.dtype)) for t in outputs):
+        values = _run_on_host(op, host_args, host_kwargs, args, kwargs)
+    if len(values) != len(outputs):
+        shadows.forget_all(outputs)
+        return result
+    for output, value in zip(outputs, values, strict=True):
+        if output.is_cuda and output.shape == value.shape:
+            shadows.write(output, value)
+        else:
+            shadows.forget(output)
+    return result
+
+
+def _run_on_host(
+    op: _Op, host_args: list[Any], host_kwargs: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[Tensor]:
+    def blank(tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+    try:
+        for at in op.written_positions:
+            host_args[at] = blank(args[at]) if op.overwrites else host_args[at].clone()
+        host_kwargs |= {name: blank(kwargs[name]) for name in op.written_names}
+        if op.draws:
+            host_kwargs["generator"] = _generator
+        value = op.call(*host_args, **host_kwargs)
+    except (RuntimeError, IndexError, AttributeError):  # no host kernel for this op, type or list of targets
+        return []
+    return _tensors(op.targets(tuple(host_args), host_kwargs) if op.writes else value)
+
+
+def _with_values(name: str, stock: Kernel) -> Kernel:
+    op: _Op | None = None
+
+    def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal op
+        if op is None:
+            op = _Op(name)
+        for at in op.tensor_positions:
+            if isinstance(args[at], (int, float, complex)):
+                args = (*args[:at], kernels.as_tensor(args[at], args[0 if at else -1]), *args[at + 1 :])
+        if op.computed:
+            largest = _largest_known(args[1:] if op.overwrites else args)
+            if largest >= 0 and _largest_known(v for k, v in kwargs.items() if k not in op.written_names) >= 0:
+                return _compute(op, stock, keys, args, kwargs, largest)
+        result = stock(keys, *args, **kwargs)
+        # A kernel may have started its result from zeros, which were known.
+        shadows.forget_all(op.targets(args, kwargs) if op.writes else result)
+        return result
+
+    return run
+
+
+def _is_view(name: str) -> bool:
+    packet, _, overload = name.partition(".")
+    results = torch._C._get_schema(f"aten::{packet}", overload).returns
+    return any(result.alias_info is not None and not result.alias_info.is_write for result in results)
+
+
+def install() -> None:
+    own = reads.OPS | assumptions.OPS
+    for name in kernels.cuda_op_names():
+        if name not in own and not name.startswith(_LEFT_ALONE) and not _is_view(name):
+            kernels.replace(name, "CUDA", lambda stock, name=name: _with_values(name, stock))  # type: ignore[misc]
+    reads.install()
+    assumptions.install()
