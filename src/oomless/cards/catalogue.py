@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,8 @@ def _estimated_context_mib(entry: dict[str, Any], entries: list[dict[str, Any]])
     """A context grows with the processors. Take the most for each that was seen on this architecture, or on any."""
     measured = [other for other in entries if other["context_mib"]]
     kin = [other for other in measured if other["compute_capability"] == entry["compute_capability"]] or measured
-    return int(round(entry["processors"] * max(other["context_mib"] / other["processors"] for other in kin)))
+    each_mib: float = max(other["context_mib"] / other["processors"] for other in kin)
+    return math.ceil(int(entry["processors"]) * each_mib)
 
 
 def _card(entry: dict[str, Any], entries: list[dict[str, Any]]) -> Card:

@@ -25,14 +25,14 @@ def request_is_absurd(evidence: Evidence) -> Finding | None:
     has_reason = (
         step.request_is_scores(evidence)
         or step.request_is_logits(evidence)
-        or (evidence.phase is Phase.LOAD
-        and evidence.parameters)
+        or (evidence.phase is Phase.LOAD and evidence.parameters)
     )
     if times < 4 or has_reason:
         return None
     operands = " and ".join(map(phrases.shape, evidence.operand_shapes))
     source = f" by `{evidence.operation}` on {operands}" if evidence.operation and operands else ""
-    text = f"{size(evidence.requested_bytes)} is asked for{source}{phrases.at(evidence.site)}: {times:,.0f} times the card."
+    asked = f"{size(evidence.requested_bytes)} is asked for{source}{phrases.at(evidence.site)}"
+    text = f"{asked}: {times:,.0f} times the card."
     fix = Fix(
         "Check the shapes on that line for a broadcast or a size that was not meant, or do the work in chunks.", False
     )

@@ -38,13 +38,11 @@ def _since_checkpoint(evidence: Evidence) -> tuple[str, list[Fix]]:
         return "", []
     parts = []
     for name, value in changed.items():
-        spelt = next(
-            (a for a in fixes.CHECKPOINTING if name in fixes.CHECKPOINTING and a in evidence.setting_sites), name
-        )
-        alias = f" (also called {name})" if spelt != name else ""
-        parts.append(
-            f"{spelt}={value!r}{alias}, and this one has {now.get(name)!r}{phrases.at(evidence.setting_sites.get(spelt))}"
-        )
+        aliases = fixes.CHECKPOINTING if name in fixes.CHECKPOINTING else ()
+        spelt = next((alias for alias in aliases if alias in evidence.setting_sites), name)
+        also = f" (also called {name})" if spelt != name else ""
+        place = phrases.at(evidence.setting_sites.get(spelt))
+        parts.append(f"{spelt}={value!r}{also}, and this one has {now.get(name)!r}{place}")
     return f" The run that wrote the checkpoint had {'; '.join(parts)}.", [fixes.setting(changed, ", as before")]
 
 
@@ -62,7 +60,7 @@ def batch_is_unusually_long(evidence: Evidence) -> Finding | None:
         usual = rows["usual"]
     else:
         usual = round(statistics.median(evidence.earlier_lengths)) if evidence.earlier_lengths else length
-    if length < 1.5 * usual or evidence.share(_step_bytes(evidence)) < 0.2:
+    if not usual or length < 1.5 * usual or evidence.share(_step_bytes(evidence)) < 0.2:
         return None
     row = f", from row {rows['longest_row']:,} of the data," if is_longest_row and rows is not None else ""
     text = (

@@ -1,6 +1,7 @@
 """How a process of the rehearsal ended: its crash, if any, and its summary."""
 
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -44,6 +45,10 @@ def _as_the_user_would_see_it(error: BaseException) -> str:
 
 def _is_our_own(error: BaseException, frames: list[Any]) -> bool:
     """Raised by a statement of ours, as opposed to a library call that we only relayed."""
+    if "Unable to cast" in str(error) and "aten::" in str(error):  # between the dispatcher and one of our kernels
+        return True
+    if re.match(r"CUDA (driver )?error: (?!invalid device ordinal|out of memory)", str(error)):
+        return True
     if not frames or not frames[-1].filename.startswith(_OUR_FOLDER) or isinstance(error, (SyntaxError, ImportError)):
         return False
     is_relay = any(call in (frames[-1].line or "") for call in ("stock(", "function(", "next(", "bool(test)", "iter("))

@@ -56,9 +56,7 @@ def main() -> None:
         output_dir="fine-tuned", per_device_train_batch_size=options.batch_size, num_train_epochs=1, report_to="none"
     )
     dtype = str(model.dtype).removeprefix("torch.")
-    events.caveat(
-        f"Rehearsed a full fine-tune for {task} with Trainer's defaults, on {dtype} weights as the model's configuration has them."
-    )
+    events.caveat(f"Rehearsed a full fine-tune for {task} with Trainer's defaults, on weights in {dtype}.")
 
     def collate(features: list[dict[str, Any]]) -> Any:
         # One row is padded, as in real data: that builds a mask, and may get another attention kernel.

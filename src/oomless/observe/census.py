@@ -17,7 +17,7 @@ _MOST_MARKS = 200_000
 
 # Since the step began: microseconds, phase, and the id of the module that was running.
 _marks: list[tuple[int, str, int | None]] = []
-# By module: the fewest elements in a matrix of attention scores that it made, and that matrix's shape.
+# By module: the elements in the largest matrix of attention scores that it made, and that matrix's shape.
 scores: dict[int | None, tuple[int, list[int]]] = {}
 # When the model's head began to score the vocabulary, and the shape of its logits.
 logits: tuple[int, list[int]] | None = None

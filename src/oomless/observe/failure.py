@@ -49,7 +49,7 @@ def _operation() -> dict[str, Any] | None:
 
 def _rows() -> dict[str, int] | None:
     """How the longest row of the data in use compares with the others."""
-    dataset = getattr(loaders.latest_loader(), "dataset", None)
+    dataset = getattr(loaders.latest and loaders.latest(), "dataset", None)
     is_indexed = hasattr(dataset, "__len__") and not isinstance(dataset, torch.utils.data.IterableDataset)
     fields = lengths.of_dataset(dataset) if is_indexed else None
     if fields is None:
@@ -87,7 +87,9 @@ def _describe(requested_bytes: int, allowed_bytes: int, free_bytes: int) -> dict
         "modules": [type(module).__name__ for module in modules.running],
         "input_shapes": timeline.input_shapes,
         "input_length": modules.input_length(),
-        "earlier_lengths": list(modules.earlier_lengths),
+        "earlier_lengths": list(modules.lengths["evaluate" if timeline.position.phase == "evaluate" else "forward"])[
+            :-1
+        ],
         "output_bytes": modules.output_bytes,
         "is_recording_in_evaluation": modules.is_recording_in_evaluation,
         "is_in_trainers_evaluation": context.is_in_trainers_evaluation,

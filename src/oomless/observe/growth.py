@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections import deque
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +10,10 @@ import torch
 from oomless.observe import allocator, timeline
 from oomless.virtual_gpu import driver
 
-# Measured in kernel launches, of which a BERT step has about 900 and a second of rehearsal about 25,000.
-_RUN_ON_LAUNCHES = 150_000  # a failure as near as this is reached step by step
-_WATCH_LAUNCHES = 40_000  # a buffer with a limit gets this long to reach it
+# Measured in kernel launches, of which a BERT step has about 900 and a second of rehearsal up to 25,000.
+_RUN_ON_LAUNCHES = 60_000  # a failure as near as this is reached step by step
+_WATCH_LAUNCHES = 15_000  # a buffer with a limit gets this long to reach it
+_JOINING_LAUNCHES = 300_000
 _WINDOWS = 4
 _MATERIAL_SHARE = 0.005  # of the card
 
@@ -26,7 +28,8 @@ class Watch:
     def __init__(self) -> None:
         self.rate_bytes: int | None = None
         self.leaked: dict[int, int] = {}  # blocks that outlived their window; none if one block is replaced by a larger
-        self.first_bytes = 0  # allocated when the growth was first seen
+        self._segments: list[tuple[int, int]] = []  # windows since the growth began, and the reserve, when that rose
+        self._windows = 0
         self._levels: list[allocator.Level] = []
         self._snapshots: list[dict[int, int]] = []
         self._launches = self._first_launches = driver.launches()
@@ -42,8 +45,11 @@ class Watch:
         if last is None or (level.blocks <= last.blocks and level.requested_bytes <= last.requested_bytes):
             self._levels, self._snapshots, self.leaked = [level], [], {}
             self.rate_bytes = None if last is None else 0
-            self._first_launches, self.first_bytes = self._launches, level.allocated_bytes
+            self._first_launches, self._segments, self._windows = self._launches, [], 0
             return
+        self._windows += 1
+        if self.leaked and level.reserved_bytes > last.reserved_bytes:
+            self._note_segment(level.reserved_bytes)
         self._levels = [*self._levels[-_WINDOWS - 2 :], level]
         if len(self._snapshots) < _WINDOWS + 3:
             self._snapshots.append(allocator.snapshot()[0])
@@ -58,21 +64,39 @@ class Watch:
         least = min(b.requested_bytes - a.requested_bytes for a, b in itertools.pairwise(self._levels))
         return max(sum(self.leaked.values()) // _WINDOWS, least, 1)
 
+    def _note_segment(self, reserved_bytes: int) -> None:
+        """Kept blocks leave gaps between them, so the card fills faster than their sizes say."""
+        self._segments.append((self._windows, reserved_bytes))
+        if len(self._segments) > _WINDOWS:
+            (first, first_bytes), (last, last_bytes) = self._segments[0], self._segments[-1]
+            own_bytes = sum(self.leaked.values()) // _WINDOWS
+            self.rate_bytes = min(max((last_bytes - first_bytes) // (last - first), own_bytes), 2 * own_bytes)
+
     def allowance(self, windows: int) -> int:
         """How many of these windows can be skipped, and still leave the one that fails to be run."""
         if not self.rate_bytes or not is_material(self.rate_bytes * windows):
             return 0 if self.rate_bytes is None else windows
         room_bytes = torch.cuda.mem_get_info()[0] + allocator.level().reserved_bytes - self._peak_bytes
-        # A block that is replaced by a larger one is there twice for a moment.
-        to_failure = room_bytes // (self.rate_bytes * (1 if self.leaked else 2))
+        if not self.leaked:
+            return self._allowance_for_joins(windows, room_bytes // (2 * self.rate_bytes))
+        to_failure = room_bytes // self.rate_bytes
         is_near = to_failure <= windows and to_failure * self._window_launches < _RUN_ON_LAUNCHES
-        if is_near or self._launches - self._first_launches < _WATCH_LAUNCHES * bool(self.leaked):
+        if is_near or self._launches - self._first_launches < _WATCH_LAUNCHES:
             return 0
         return min(windows, to_failure * 9 // 10)
 
+    def _allowance_for_joins(self, windows: int, to_failure: int) -> int:
+        """A block that is replaced by a larger one is there twice for a moment, and leaves a gap that nothing fits.
+
+        Those gaps bring the failure sooner by a share that only running shows, so the stretch before it is run.
+        """
+        if windows < to_failure // 2:
+            return windows
+        return max(min(windows, to_failure) - _JOINING_LAUNCHES // max(self._window_launches, 200), 0)
+
     def resume(self) -> None:
         """After a skip, and whatever was allocated for it."""
-        self._levels = [allocator.level()]
+        self._levels, self._segments = [allocator.level()], []
         self._launches = driver.launches()
 
 
@@ -83,6 +107,7 @@ class _Ballast:
 
 
 _ballasts: list[_Ballast] = []
+_recent_blocks: deque[int] = deque(maxlen=8)
 
 
 def add_ballast(size_bytes: int, watch: Watch, companion: torch.Tensor | None = None) -> None:
@@ -97,12 +122,18 @@ def add_ballast(size_bytes: int, watch: Watch, companion: torch.Tensor | None = 
             except torch.cuda.OutOfMemoryError:
                 piece_bytes = piece_bytes // 2 if piece_bytes > 1 << 20 else 0
     _ballasts.append(ballast)
+    _recent_blocks.clear()
     if companion is not None:
         weakref.finalize(companion, ballast.blocks.clear)
 
 
 def drop_stale_ballast() -> None:
-    if _ballasts:
+    if not _ballasts:
+        return
+    blocks = allocator.level().blocks
+    has_fallen = blocks < min(_recent_blocks, default=blocks + 1)  # a snapshot at every step would be slow
+    _recent_blocks.append(blocks)
+    if has_fallen:
         live = allocator.snapshot()[0].items()
         _ballasts[:] = [b for b in _ballasts if b.blocks and 2 * len(live & b.witnesses.items()) >= len(b.witnesses)]
 

@@ -24,10 +24,9 @@ def _on_read(tensor: Tensor) -> None:
         return
     launches_at_last_read = driver.launches()
     unknown_flow.note_read()
-    if modules.running and not tensor.is_floating_point() and tensor.dtype is not torch.bool:
-        events.doubt(f"{_place()} reads a count or an index that depends on the weights, so its shapes are not known.")
-    elif modules.running and tensor.dtype is torch.bool:
-        events.caveat(f"{_place()} tests a value that a rehearsal does not compute. The test was taken to be false.")
+    if modules.running and not tensor.is_floating_point():
+        what = "tests a value" if tensor.dtype is torch.bool else "reads a count or an index"
+        events.doubt(f"{_place()} {what} that a rehearsal does not compute, so it is not known which way it goes on.")
 
 
 def _on_largest_shape(name: str) -> None:
@@ -39,15 +38,16 @@ def _on_largest_shape(name: str) -> None:
 
 
 def _leave_out_cudnn() -> None:
-    """cuDNN is not modelled. PyTorch has kernels of its own for all that it does, which keep nearly the same tensors."""
+    """cuDNN is not modelled. PyTorch has its own kernels for all that it does, which keep nearly the same tensors."""
     torch._C._set_cudnn_enabled(False)
     torch._C._set_sdp_use_cudnn(False)
     for setter in ("_set_cudnn_enabled", "_set_sdp_use_cudnn"):
         around(torch._C, setter)(lambda stock, wanted: None)
+    vars(type(torch.backends.cudnn))["enabled"].setter = torch._C._set_cudnn_enabled
 
     def note(stock: Kernel, *args: Any, **kwargs: Any) -> Any:
         events.caveat(
-            "cuDNN is not modelled: convolutions and RNNs ran on PyTorch's own kernels, whose workspaces differ from its."
+            "cuDNN is not modelled. Convolutions and RNNs ran on PyTorch's own kernels, whose workspaces differ."
         )
         return stock(*args, **kwargs)
 

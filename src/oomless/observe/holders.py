@@ -1,7 +1,8 @@
 """Which of the user's variables hold memory on the card, and on which line each is filled."""
 
 import ast
-from collections.abc import Iterator
+import gc
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -11,33 +12,36 @@ from oomless.observe import inventory, user_code
 from oomless.observe.loops import scope, syntax
 
 _MOST = 6
+_MOST_GRAPH_NODES = 100_000
+Holder = dict[str, Any]
 
 
 def _assigned_line(tree: ast.Module, name: str, before: int) -> int | None:
-    lines = [
-        n.lineno for n in ast.walk(tree) if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Store)
-    ]
+    stores = (node for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    lines = [node.lineno for node in stores if node.id == name]
     return max((line for line in lines if line <= before), default=min(lines, default=None))
 
 
-def _accumulating_lines(frame: FrameType) -> dict[str, int]:
-    """Places that a loop builds up: those of the loops that are running, and of any that this file has run before."""
-    tree = user_code.trees[frame.f_code.co_filename]
-    loops = [node for node in ast.walk(tree) if isinstance(node, (ast.For, ast.While))]
-    lines: dict[str, int] = {}
-    for loop in [*loops, *reversed(syntax.loops_around(frame.f_code.co_filename, frame.f_lineno))]:
-        # One that each iteration sets afresh, like `x = x.cuda()` under `for x in …`, builds up nothing.
-        fresh = {ast.unparse(node) for node in ast.walk(loop.target)} if isinstance(loop, ast.For) else set()
-        built = syntax.accumulations(
-            syntax.reach(loop, tree) if frame.f_code.co_name == "<module>" else list(ast.walk(loop))
-        )
-        lines |= {ast.unparse(place): node.lineno for place, node in built if ast.unparse(place) not in fresh}  # type: ignore[attr-defined]
+def _accumulating_lines(within: ast.AST) -> dict[str, int]:
+    """A place that each iteration sets afresh, like `x = x.cuda()` under `for x in …`, builds up nothing."""
+    nodes = list(ast.walk(within))
+    loops = [node for node in nodes if isinstance(node, (ast.For, ast.While))]
+    lines = {}
+    for place, node in syntax.accumulations(nodes):
+        name, line = ast.unparse(place), place.lineno
+        around = [loop for loop in loops if loop.lineno <= line <= (loop.end_lineno or 0)]
+        innermost = max(around, key=lambda loop: loop.lineno, default=None)
+        stores = [part for part in ast.walk(innermost) if syntax.is_stored(part)] if innermost else []
+        is_fresh = any(part.lineno < line and ast.unparse(part) == name for part in stores)  # type: ignore[attr-defined]
+        if not is_fresh and (innermost or not isinstance(node, ast.Assign) or not name.isidentifier()):
+            lines[name] = line
     return lines
 
 
-def _graph_nodes(tensors: list[torch.Tensor], most: int = 100_000) -> int:
-    seen, waiting = set(), [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
-    while waiting and len(seen) < most:
+def _graph_nodes(tensors: list[torch.Tensor]) -> int:
+    seen: set[Any] = set()
+    waiting = [tensor.grad_fn for tensor in tensors]
+    while waiting and len(seen) < _MOST_GRAPH_NODES:
         node = waiting.pop()
         if node is not None and node not in seen:
             seen.add(node)
@@ -45,36 +49,55 @@ def _graph_nodes(tensors: list[torch.Tensor], most: int = 100_000) -> int:
     return len(seen)
 
 
-def _describe(frame: FrameType, idle: list[Any]) -> Iterator[dict[str, Any]]:
+def _describe(value: Any, idle: list[Any]) -> Holder | None:
+    parts = list(value.values()) if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
+    parts = [getattr(part, "model", part) if type(part).__name__.endswith("Trainer") else part for part in parts[:50]]
+    parts += [inner for part in parts if isinstance(part, tuple) for inner in part[:50]]
+    is_idle_model = any(part is model for part in parts for model in idle)
+    tensors = list(inventory.tensors_in(value, depth=6))
+    if not tensors and not is_idle_model:
+        return None
+    return {
+        "size_bytes": sum({inventory.block_of(tensor): tensor.nbytes for tensor in tensors}.values()),
+        "graph_nodes": _graph_nodes(tensors),
+        "is_idle_model": is_idle_model,
+        "is_checkpoint": any(tensor in inventory.checkpoint_tensors for tensor in tensors),
+    }
+
+
+def _among(names: Mapping[str, Any], filename: str, lines: dict[str, int], before: int | None) -> Iterator[Holder]:
+    idle = inventory.idle_models()
+    for place in {*lines, *(name for name in names if before is not None and name.isidentifier())}:
+        if (holder := _describe(scope.read(place, names), idle)) is not None:
+            line = lines.get(place) or _assigned_line(user_code.trees[filename], place, before or 0)
+            site = user_code.site(filename, line) if line else None
+            yield {"name": place, "site": site, "accumulates": place in lines, **holder}
+
+
+def _in_frame(frame: FrameType) -> Iterator[Holder]:
     filename = frame.f_code.co_filename
-    accumulating = _accumulating_lines(frame)
     with user_code.variables(frame) as own:
         names = {**frame.f_globals, **own}
-    for place in {*names, *accumulating}:
-        value = scope.read(place, names) if place.isidentifier() or place in accumulating else None
-        parts = [getattr(value, "model", None), value] if type(value).__name__.endswith("Trainer") else [value]
-        parts = [p for part in parts for p in (part[:50] if isinstance(part, (list, tuple)) else [part])]
-        is_idle_model = any(part is model for part in parts for model in idle)
-        tensors = list(inventory.tensors_in(value, depth=6))
-        if not tensors and not is_idle_model:
-            continue
-        line = accumulating.get(place) or _assigned_line(user_code.trees[filename], place, frame.f_lineno)
-        blocks = {inventory.block_of(tensor): tensor.nbytes for tensor in tensors}
-        yield {
-            "name": place,
-            "site": user_code.site(filename, line) if line else None,
-            "size_bytes": sum(blocks.values()),
-            "graph_nodes": _graph_nodes(tensors),
-            "accumulates": place in accumulating,
-            "is_idle_model": is_idle_model,
-            "is_checkpoint": any(tensor in inventory.checkpoint_tensors for tensor in tensors),
-        }
+    return _among(names, filename, _accumulating_lines(user_code.trees[filename]), frame.f_lineno)
 
 
-def find() -> list[dict[str, Any]]:
-    idle = inventory.idle_models()
-    found = {holder["name"]: holder for frame in reversed(user_code.frames()) for holder in _describe(frame, idle)}
+def _in_objects() -> Iterator[Holder]:
+    """A callback or a Trainer subclass may collect tensors in a method that is not running now."""
+    classes = {
+        node.name: (filename, lines)
+        for filename, tree in user_code.trees.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ClassDef)
+        and (lines := {place: at for place, at in _accumulating_lines(node).items() if place.startswith("self.")})
+    }
+    for candidate in gc.get_objects() if classes else []:
+        if type(candidate).__name__ in classes:
+            yield from _among({"self": candidate}, *classes[type(candidate).__name__], None)
+
+
+def find() -> list[Holder]:
+    in_frames = (holder for frame in reversed(user_code.frames()) for holder in _in_frame(frame))
+    found = {holder["name"]: holder for holder in (*_in_objects(), *in_frames)}
     largest = sorted(found.values(), key=lambda holder: -holder["size_bytes"])
-    return [
-        h for at, h in enumerate(largest) if at < _MOST or h["accumulates"] or h["is_idle_model"] or h["is_checkpoint"]
-    ]
+    telling = ("accumulates", "is_idle_model", "is_checkpoint")
+    return [holder for at, holder in enumerate(largest) if at < _MOST or any(holder[key] for key in telling)]

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ declared_phase: str | None = None
 is_recording_in_evaluation = False
 _step_in_batch: tuple[str, int | None] | None = None
 output_bytes: dict[str, int] = {}  # of the latest evaluation batch, by the output's name
-earlier_lengths: deque[int] = deque(maxlen=64)  # of the inputs before the latest
+lengths: defaultdict[str, deque[int]] = defaultdict(lambda: deque(maxlen=64))  # of the latest inputs, by phase
 _vocabularies: set[int] = set()
 
 
@@ -56,9 +56,8 @@ def _begin(model: Any, inputs: list[Tensor]) -> None:
         census.begin_step()
     inventory.note_use(model)
     timeline.enter(phase)
-    if timeline.input_shapes:
-        earlier_lengths.append(input_length())
     timeline.input_shapes = [tuple(tensor.shape) for tensor in inputs]
+    lengths[phase].append(input_length())
     timeline.longest_input = max(timeline.longest_input, input_length())
     is_recording_in_evaluation = phase == "evaluate" and torch.is_grad_enabled() and _has_trained_weights(model)
 
@@ -128,7 +127,8 @@ def _follow_attention() -> None:
     @kernels.in_front_of("_softmax")
     def softmax(stock: Kernel, keys: Any, scores: Tensor, *rest: Any) -> Tensor:
         if running and scores.dim() >= 3 and _FEWEST_KEYS <= scores.shape[-1] not in _vocabularies:
-            census.scores[id(running[-1])] = scores.numel(), list(scores.shape)
+            key = id(running[-1])
+            census.scores[key] = max(census.scores.get(key, (0, [])), (scores.numel(), list(scores.shape)))
         return stock(keys, scores, *rest)
 
 

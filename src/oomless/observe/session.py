@@ -25,7 +25,9 @@ def _on_cuda_start() -> None:
     failure.install()
     major, minor = torch.cuda.get_device_capability(0)
     built = [int(number) for name in torch._C._cuda_getArchFlags().split() for number in re.findall(r"\d+", name)]
-    if built and 10 * major + minor < min(built):
+    suitable = [sm for sm in built if sm <= 10 * major + minor]
+    driver.use_kernels_for(max(suitable) if suitable else min(built))
+    if not suitable:
         events.caveat(
             f"torch {torch.__version__} has no kernels for this card (compute capability {major}.{minor}). "
             "The real run needs a CUDA 12.6 build, whose figures may differ a little."

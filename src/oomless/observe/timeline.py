@@ -41,14 +41,14 @@ owners_at_peak: dict[str, Any] | None = None
 recent_peak_bytes = 0  # since the fast-forward last cleared it
 input_shapes: list[tuple[int, ...]] = []  # of the latest call of a model
 longest_input = 0  # along any axis but the batch's
-_counted_bytes = 0
+_counted_bytes = _censuses = 0
 _idle_bytes: int | None = None
 _progress_due = 0.0
 
 
 def settle() -> None:
     """Book the peak since the last call to the present phase."""
-    global owners_at_peak, recent_peak_bytes, _counted_bytes
+    global owners_at_peak, recent_peak_bytes, _counted_bytes, _censuses
     if not torch.cuda.is_initialized():
         return
     allocated, reserved = allocator.take_peaks()
@@ -56,8 +56,9 @@ def settle() -> None:
         before = peaks.get(position.phase, (0, 0))
         peaks[position.phase] = max(before[0], allocated), max(before[1], reserved)
     recent_peak_bytes = max(recent_peak_bytes, allocated)
-    if allocated > _counted_bytes * 1.002:  # a census takes as long as a step, so not for every byte
-        _counted_bytes = allocated
+    # A census takes as long as a step, so not for every byte of a leak.
+    if allocated > _counted_bytes * (1.002 if _censuses < 20 else 1.04):
+        _counted_bytes, _censuses = allocated, _censuses + 1
         owners_at_peak = census.take(at_peak=True) | {"phase": position.phase}
 
 

@@ -63,11 +63,7 @@ def _header(statement: ast.stmt) -> list[ast.expr]:
     parts = [
         child.context_expr if isinstance(child, ast.withitem) else child for child in ast.iter_child_nodes(statement)
     ]
-    return [part for part in parts if isinstance(part, ast.expr) and not _is_stored(part)]
-
-
-def _is_stored(node: ast.AST) -> bool:
-    return isinstance(getattr(node, "ctx", None), ast.Store)
+    return [part for part in parts if isinstance(part, ast.expr) and not syntax.is_stored(part)]
 
 
 def _holds(node: ast.AST, lines: frozenset[int]) -> bool:

@@ -60,7 +60,7 @@ def _reason_to_stop(request: Request, job: Job, keyboard: _Keyboard, started: fl
     if time.monotonic() - started > request.time_limit_seconds:
         return f"The script had not ended after {request.time_limit_seconds:g} seconds. Raise the limit with --timeout."
     if keyboard.is_awaited(job):
-        return "The script waits for input. Give it what it asks for as an argument, or pipe that in within a `--` command."
+        return "The script waits for input. Give it that as an argument, or pipe it in within a `--` command."
     if _fills_the_ram(job):
         return "The rehearsal was stopped because it filled this machine's RAM. Run it on a machine with more."
     return None

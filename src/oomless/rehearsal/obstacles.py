@@ -11,7 +11,7 @@ from oomless.report.records import ScriptError
 _HUB_ADVICE = {
     "GatedRepoError": "{repo} is gated. Accept its terms on huggingface.co, then run `hf auth login` or set HF_TOKEN.",
     "RepositoryNotFoundError": (
-        "{repo} was not found on the Hub. Check the name; if it is private or gated, run `hf auth login` or set HF_TOKEN."
+        "{repo} is not on the Hub. Check the name; if it is private or gated, run `hf auth login` or set HF_TOKEN."
     ),
     "Forbidden": "The Hub refuses access to {repo}. If it is private or gated, run `hf auth login` or set HF_TOKEN.",
 }
@@ -49,10 +49,12 @@ def what_we_cannot_rehearse(request: Request, transcript: Transcript) -> str | N
     if waiting := transcript.last("waits_for_input"):
         return f"The script waits for input at {waiting['place']}. Give it that value as an argument or a default."
     crash = crash_of(request, transcript)
-    if fault := (crash and crash["own_traceback"]) or next(iter(transcript.texts("own_fault")), None):
-        return f"oomless itself failed, which is a bug: {fault.strip().splitlines()[-1]}"
+    faults = [text.strip().rpartition("\n")[2] for text in transcript.texts("own_fault")]
+    faults += [crash["type"] + ": " + crash["message"].partition("\n")[0]] if crash and crash["own_traceback"] else []
+    if faults:
+        return f"The rehearsal failed within oomless, through no fault of the script's: {faults[0]}"
     if crash is not None and crash["is_from_unknown_value"]:
-        return f"The script stopped on a value that a rehearsal does not compute ({crash['type']}: {crash['message'][:200]})."
+        return f"The script stopped with {crash['type']} on a value that a rehearsal does not compute."
     if transcript.status is not None and transcript.status < 0:
         return f"The script was ended by signal {-transcript.status} ({signal.strsignal(-transcript.status)})."
     return transcript.stopped_because

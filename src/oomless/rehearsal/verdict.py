@@ -82,7 +82,8 @@ def _out_of_memory(report: Report, event: Event) -> Report:
 
 def _why_tight(transcript: Transcript, report: Report) -> str | None:
     if refusals := sum(summary["refusals"] for summary in transcript.of("summary")):
-        return f"The card ran out of memory {'once' if refusals == 1 else f'{refusals} times'}. The script caught that and went on."
+        times = "once" if refusals == 1 else f"{refusals} times"
+        return f"The card ran out of memory {times}. The script caught that and went on."
     gpu, needed_bytes = report.gpu, report.peak.allocated_bytes or 0
     spare_bytes = gpu.capacity_bytes - gpu.context_bytes - gpu.occupied_bytes - needed_bytes
     if spare_bytes < TIGHT_MARGIN * needed_bytes:

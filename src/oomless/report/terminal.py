@@ -104,7 +104,7 @@ def _owners(report: Report) -> Table:
 def _finding(finding: Finding, is_first: bool) -> Iterator[tuple[str, RenderableType]]:
     doubt = "" if finding.confidence is Confidence.CERTAIN else f", {finding.confidence}"
     yield "Why" if is_first else "Also", plain(finding.evidence).append(f" [{finding.cause}{doubt}]", "dim")
-    for at, fix in enumerate(finding.fixes if is_first else finding.fixes[:1]):
+    for at, fix in enumerate(finding.fixes if is_first else []):
         text = plain(fix.change, "bold" if fix.verified else "")
         notes = [fix.rehearsal or "", "This changes the results." * fix.changes_results]
         if any(notes):

@@ -50,6 +50,8 @@ def _assume(name: str, outcome: Callable[..., bool | None]) -> None:
 
     @kernels.in_front_of(name)
     def run(stock: Kernel, keys: Any, *args: Any) -> Tensor:
+        if name.endswith(".Tensor") and not isinstance(args[1], Tensor):
+            args = args[0], kernels.as_tensor(args[1], args[0])
         result = stock(keys, *args)
         if not shadows.is_known(result) and result.numel() <= shadows.size_limit(result.dtype):
             value = outcome(*args)

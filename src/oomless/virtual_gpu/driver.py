@@ -23,3 +23,7 @@ def launches() -> int:
 def workspaces() -> list[int]:
     """Addresses of the blocks that PyTorch has lent to cuBLAS."""
     return [address for address in _workspaces if address]
+
+
+def use_kernels_for(sm: int) -> None:
+    ctypes.c_int.in_dll(_library, "oomless_kernel_sm").value = sm

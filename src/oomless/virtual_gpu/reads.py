@@ -14,6 +14,7 @@ OPS = {"copy_", "_local_scalar_dense"}
 
 # Told of each unknown tensor that the host reads.
 listeners: list[Callable[[Tensor], None]] = []
+integer_stand_in = 1
 
 
 def stand_in(tensor: Tensor) -> float:
@@ -23,7 +24,7 @@ def stand_in(tensor: Tensor) -> float:
         listener(tensor)
     if tensor.dtype is torch.bool:
         return False
-    return 0.5 if tensor.dtype.is_floating_point or tensor.dtype.is_complex else 1
+    return 0.5 if tensor.dtype.is_floating_point or tensor.dtype.is_complex else integer_stand_in
 
 
 def _to_host(stock: Kernel, keys: Any, target: Tensor, source: Tensor, non_blocking: bool) -> None:
@@ -45,16 +46,19 @@ def _to_host(stock: Kernel, keys: Any, target: Tensor, source: Tensor, non_block
 def _to_card(stock: Kernel, keys: Any, target: Tensor, source: Tensor, non_blocking: bool) -> None:
     value = None
     if source.is_cuda:
-        if shadows.is_known(source) and target.numel() <= max(source.numel(), shadows.size_limit(target.dtype)):
+        elements = -1 if shadows.is_spread(source) else shadows.known_elements(source)
+        if elements >= 0 and target.numel() <= max(elements, shadows.size_limit(target.dtype)):
             value = shadows.read(source)
     elif source.is_cpu and target.numel() <= shadows.size_limit(source.dtype):
         is_weight = source.requires_grad or isinstance(source, torch.nn.Parameter)
         value = None if is_weight or source.layout is not torch.strided or hollow.is_hollow(source) else source
     stock(keys, target, source, non_blocking)
-    if value is None:
-        shadows.forget(target)
-    else:
+    if value is not None:
         shadows.write(target, value)
+    elif source.dim() and shadows.can_defer([source]) and not target.is_complex():
+        shadows.defer(target, lambda values: values, [source])
+    else:
+        shadows.forget(target)
 
 
 def install() -> None:

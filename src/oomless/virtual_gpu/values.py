@@ -4,11 +4,13 @@ PyTorch's own CUDA kernel always runs: it allocates, and computes nothing. If ev
 small, the same op then runs on the host's copies. Otherwise the result is unknown.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from oomless.child.patching import around
 from oomless.virtual_gpu import assumptions, kernels, reads, shadows
 from oomless.virtual_gpu.kernels import Kernel
 
@@ -44,6 +46,8 @@ class _Op:
         self.computed = not name.startswith(_NEVER_COMPUTED) and (
             self.draws or torch.Tag.nondeterministic_seeded not in self.call.tags
         )
+        has_one_result = len(self.call._schema.returns) == 1
+        self.is_pointwise = self.computed and has_one_result and not written and torch.Tag.pointwise in self.call.tags
 
     def targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         given = [args[at] for at in self.written_positions if at < len(args)]
@@ -55,15 +59,20 @@ def _largest_known(values: Any) -> int:
     largest = 0
     for value in values:
         if isinstance(value, Tensor):
-            if value.is_cuda and not shadows.is_known(value):
+            elements = shadows.known_elements(value) if value.is_cuda else 0
+            if elements < 0:
                 return -1
-            largest = max(largest, value.numel())
+            largest = max(largest, elements)
         elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], int):
             inner = _largest_known(value)
             if inner < 0:
                 return -1
             largest = max(largest, inner)
     return largest
+
+
+def _spreads(args: tuple[Any, ...]) -> bool:
+    return any(isinstance(arg, Tensor) and shadows.is_spread(arg) for arg in args)
 
 
 def _on_host(value: Any) -> Any:
@@ -80,6 +89,13 @@ def _tensors(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
+def _give_up(op: _Op, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if op.is_pointwise and shadows.can_defer(args) and result.numel() > shadows.SMALL_FLOATS:
+        shadows.defer(result, functools.partial(op.call, **kwargs), args)
+    else:  # a kernel may have started its result from zeros, which were known
+        shadows.forget_all(op.targets(args, kwargs) if op.writes else result)
+
+
 def _compute(op: _Op, stock: Kernel, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any], largest: int) -> Any:
     # Host copies are taken first: a kernel may call other ops on its operands. Shadows are never changed in place.
     host_args = [None if op.overwrites and at == 0 else _on_host(value) for at, value in enumerate(args)]
@@ -89,10 +105,13 @@ def _compute(op: _Op, stock: Kernel, keys: Any, args: tuple[Any, ...], kwargs: d
         return op.call(*host_args, **host_kwargs)
     outputs = _tensors(op.targets(args, kwargs) if op.writes else result)
     values: list[Tensor] = []
-    if all(t.layout is torch.strided and t.numel() <= max(largest, shadows.size_limit(t.dtype)) for t in outputs):
+    limits = (shadows.SMALL_FLOATS if op.is_pointwise else shadows.size_limit(output.dtype) for output in outputs)
+    if all(
+        t.layout is torch.strided and t.numel() <= max(largest, most) for t, most in zip(outputs, limits, strict=True)
+    ):
         values = _run_on_host(op, host_args, host_kwargs, args, kwargs)
     if len(values) != len(outputs):
-        shadows.forget_all(outputs)
+        _give_up(op, result, args, kwargs)
         return result
     for output, value in zip(outputs, values, strict=True):
         if output.is_cuda and output.shape == value.shape:
@@ -130,13 +149,12 @@ def _with_values(name: str, stock: Kernel) -> Kernel:
         for at in op.tensor_positions:
             if isinstance(args[at], (int, float, complex)):
                 args = (*args[:at], kernels.as_tensor(args[at], args[0 if at else -1]), *args[at + 1 :])
-        if op.computed:
+        if op.computed and not (op.is_pointwise and _spreads(args)):
             largest = _largest_known(args[1:] if op.overwrites else args)
             if largest >= 0 and _largest_known(v for k, v in kwargs.items() if k not in op.written_names) >= 0:
                 return _compute(op, stock, keys, args, kwargs, largest)
         result = stock(keys, *args, **kwargs)
-        # A kernel may have started its result from zeros, which were known.
-        shadows.forget_all(op.targets(args, kwargs) if op.writes else result)
+        _give_up(op, result, args, kwargs)
         return result
 
     return run
@@ -153,5 +171,12 @@ def install() -> None:
     for name in kernels.cuda_op_names():
         if name not in own and not name.startswith(_LEFT_ALONE) and not _is_view(name):
             kernels.replace(name, "CUDA", lambda stock, name=name: _with_values(name, stock))  # type: ignore[misc]
+
+    @around(torch.autograd, "_make_grads")
+    def seed_backward(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        seeds = stock(*args, **kwargs)
+        shadows.forget_all(seeds)  # no gradient is worth computing
+        return seeds
+
     reads.install()
     assumptions.install()

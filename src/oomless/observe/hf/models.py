@@ -8,16 +8,28 @@ import torch
 from oomless.child.imports import when_imported
 from oomless.child.patching import around
 from oomless.observe import census, context, inventory, phases, timeline
-from oomless.virtual_gpu import shadows
+from oomless.virtual_gpu import reads, shadows
+
+_ANY_LENGTH = 1 << 30
 
 
 def _follow_generation(module: Any) -> None:
-    around(module.GenerationMixin, "generate")(functools.partial(phases.call_during, "generate"))
+    @around(module.GenerationMixin, "generate")
+    def generate(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        usual = reads.integer_stand_in
+        try:
+            return phases.call_during("generate", stock, *args, **kwargs)
+        finally:
+            reads.integer_stand_in = usual
+
     if hasattr(module.GenerationMixin, "_beam_search_has_unfinished_sequences"):
 
         def goes_on(can_improve: Any, is_finished: Any, must_stop: Any, *unused: Any, **more: Any) -> Any:
             """Scores are unknown, so only the length limit ends the search."""
-            return ~torch.all(must_stop) if shadows.is_known(must_stop) else True
+            if not shadows.is_known(must_stop) or not must_stop.all():
+                return True
+            reads.integer_stand_in = _ANY_LENGTH  # it now reads the longest beam's length, to cut the result to that
+            return False
 
         module.GenerationMixin._beam_search_has_unfinished_sequences = staticmethod(goes_on)
 

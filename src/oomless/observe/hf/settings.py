@@ -56,7 +56,7 @@ def _checked(field: Any, value: Any) -> Any:
 
 def overrides(arguments: Any) -> dict[str, Any]:
     fields = {field.name: field for field in dataclasses.fields(arguments) if field.init}
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in PLAN.settings.items():
         names = next((group for group in _ALIASES if key in group), {key}) & fields.keys()
         if not names and key not in OWN_KEYS:

@@ -36,7 +36,7 @@ def _scheduled(trainer: Any) -> Iterator[None]:
         return stock(*args, **kwargs) if schedule is None else getattr(schedule, name)(stock, *args, **kwargs)
 
     places = [(trainer, "get_batch_samples"), (trainer, "training_step"), (trainer.callback_handler, "call_event")]
-    fronts = {(owner, name): functools.partial(relay, name) for owner, name in places}
+    fronts: dict[tuple[Any, str], Any] = {(owner, name): functools.partial(relay, name) for owner, name in places}
     fronts[trainer, "set_initial_training_values"] = count_steps
     own = {(owner, name): vars(owner)[name] for owner, name in fronts if name in vars(owner)}
     for (owner, name), front in fronts.items():

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 from oomless.child import events
 from oomless.observe import growth, lengths, timeline, user_code
@@ -164,8 +164,8 @@ class Passing:
 
 def paced(items: Any, scope: Scope) -> Iterator[Any]:
     if type(items) is enumerate:
-        inner, start = items.__reduce__()[1]
-        return Numbered(paced(inner, scope), start)  # type: ignore[arg-type]
+        inner, start = cast(tuple[Any, int], items.__reduce__()[1])
+        return Numbered(paced(inner, scope), start)
     if type(items).__module__.startswith("tqdm") and isinstance(getattr(items, "iterable", None), range):
         items = items.iterable
     if isinstance(items, range):

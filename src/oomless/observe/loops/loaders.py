@@ -22,15 +22,15 @@ _COMBINERS = {"zip", "cycle", "islice", "chain", "zip_longest", "next"}
 
 # Set by a framework's adapter, which then steers the next loader to be started in its own way.
 claim: Callable[["Batches"], None] | None = None
-latest_loader: Callable[[], Any] = lambda: None  # noqa: E731
+latest: "weakref.ref[Batches] | None" = None  # to have handed out a batch
 
 
 class Batches:
     """A DataLoader's iterator. Workers are left out: they would fetch ahead of the decision to skip."""
 
     def __init__(self, loader: Any, stock: Callable[[Any], Any]) -> None:
-        global claim, latest_loader
-        latest_loader = weakref.ref(loader)
+        global claim
+        self.dataset = loader.dataset
         self.feed: feeds.Feed | None = None
         self.stream: Stream | None = None
         self.pace: pacer.Pacer | None = None
@@ -67,6 +67,8 @@ class Batches:
         return self.total
 
     def __next__(self) -> Any:
+        global latest
+        latest = weakref.ref(self)
         if not PLAN.full:
             self._steer(iterators.consumer())
         batch = next(self._batches)

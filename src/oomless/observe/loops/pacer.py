@@ -15,7 +15,7 @@ from oomless.virtual_gpu import driver
 ENDLESS = 1 << 40
 # Epochs are short once their steps are skipped, so each is run until this many kernels were launched.
 _EPOCH_LAUNCHES = 25_000
-PATIENT_LAUNCHES = 500_000  # the same, where something may change that the source does not announce
+PATIENT_LAUNCHES = 150_000  # the same, where something may change that the source does not announce
 _FEWEST_EPOCHS = 8
 
 passes = 0  # of all loops that train or evaluate: one that sees this change is a loop over epochs
@@ -97,8 +97,9 @@ class Pacer:
         self.watch.resume()
         timeline.skip_updates(round(self._updates_per_window * windows))
         self._updates = timeline.position.updates
-        if self.is_outer or not self.trains:
-            timeline.note_skipped("epochs" if self.is_outer else "evaluation batches", count)
+        if self.is_outer or not self._updates_per_window:
+            what = "epochs" if self.is_outer else "training steps" if self.trains else "evaluation batches"
+            timeline.note_skipped(what, count)
 
     def _is_boundary(self) -> bool:
         used_the_gpu, self._launches = driver.launches() != self._launches, driver.launches()

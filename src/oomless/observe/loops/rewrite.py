@@ -91,4 +91,4 @@ class _Finder(PathFinder):
 
 def install() -> None:
     builtins.__oomless__ = steering  # type: ignore[attr-defined]
-    sys.meta_path[sys.meta_path.index(PathFinder)] = _Finder  # type: ignore[arg-type]
+    sys.meta_path[sys.meta_path.index(PathFinder)] = _Finder

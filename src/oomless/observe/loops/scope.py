@@ -67,7 +67,7 @@ class Scope:
                 if type(value) is int:
                     found[place] = value
                 elif place in self._carried and (
-                    isinstance(value, (list, collections.deque)) or getattr(value, "ndim", 0)
+                    isinstance(value, (list, collections.deque)) or getattr(value, "ndim", False)
                 ):
                     found[place] = len(value)
         return found

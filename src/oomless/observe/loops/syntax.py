@@ -93,6 +93,10 @@ def is_place(node: ast.AST) -> bool:
     return isinstance(node, ast.Name)
 
 
+def is_stored(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Store)
+
+
 def accumulations(nodes: list[ast.AST]) -> Iterator[tuple[ast.expr, ast.AST]]:
     """Each place that builds on its last value, with the node that does it: `x += …`, `x = f(x)`, `x.append(…)`."""
     for node in nodes:
@@ -104,9 +108,8 @@ def accumulations(nodes: list[ast.AST]) -> Iterator[tuple[ast.expr, ast.AST]]:
                 for place in target.elts if isinstance(target, ast.Tuple) else [target]:
                     if is_place(place) and ast.unparse(place) in read:
                         yield place, node
-        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-            if node.func.attr in ("append", "extend") and is_place(node.func.value):
-                yield node.func.value, node
+        elif called_name(node) in ("append", "extend") and is_place(holder := getattr(node.func, "value", node)):  # type: ignore[attr-defined]
+            yield holder, node  # type: ignore[misc]
 
 
 def may_change_what_trains() -> bool:

@@ -10,6 +10,9 @@ static __thread cudaError_t last_error;
 // Read from Python: the measure of work that does not depend on the machine's speed.
 uint64_t oomless_launches;
 
+// Set from Python: the architecture that PyTorch's kernels for this card were built for. CUB refuses any other.
+int oomless_kernel_sm;
+
 int runtime_fails(int error) { return (int)(last_error = (cudaError_t)error); }
 
 int launch(void) {
@@ -99,7 +102,7 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *out, const void *ke
   memset(out, 0, offsetof(struct cudaFuncAttributes, preferredShmemCarveout));
   out->maxThreadsPerBlock = 1024;
   out->numRegs = 32;
-  out->ptxVersion = out->binaryVersion = card()->sm;
+  out->ptxVersion = out->binaryVersion = oomless_kernel_sm ? oomless_kernel_sm : card()->sm;
   return cudaSuccess;
 }
 

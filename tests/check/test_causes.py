@@ -1,0 +1,91 @@
+"""Each cause that no other test file brings about, from a script that has it."""
+
+import pytest
+
+SETUP = """
+    import torch
+    from torch import nn
+
+    def stack(width, depth):
+        return nn.Sequential(*(nn.Linear(width, width) for _ in range(depth)))
+
+    def train(model, rows, **options):
+        optimizer = torch.optim.AdamW(model.parameters(), **options)
+        for _ in range(5):
+            model(torch.ones(rows, model[0].in_features, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+"""
+FRAGMENTS = """
+    whole = torch.ones(800 << 20, dtype=torch.uint8, device="cuda")
+    del whole
+    pieces = [torch.ones(20 << 20, dtype=torch.uint8, device="cuda") for _ in range(40)][::4]
+    train(stack(1024, 1).cuda(), 50_000)
+"""
+CASES = {
+    "weights-too-large": ("load", "stack(4096, 20).cuda()"),
+    "optimizer-state": ("optimizer", "train(stack(4096, 5).cuda(), 2)"),
+    "activations": ("forward", "train(stack(512, 30).cuda(), 30_000)"),
+    "absurd-allocation": ("load", "x = torch.ones(300_000, device='cuda'); x[:, None] - x"),
+    "memory-cap": ("forward", "torch.cuda.set_per_process_memory_fraction(0.1); train(stack(512, 9).cuda(), 9000)"),
+    "fragmentation": ("load", FRAGMENTS),
+}
+
+
+@pytest.mark.parametrize("cause", CASES)
+def test_cause_comes_first_with_a_line_and_a_fix(project, cause):
+    phase, script = CASES[cause]
+    outcome = project.rehearse(SETUP, script)
+    assert (outcome.finding["cause"], outcome.failure["phase"]) == (cause, phase)
+    assert outcome.finding["fixes"]
+    assert f"train.py:{outcome.finding['site']['line']}" in outcome.finding["evidence"]
+
+
+def test_expandable_segments_cure_fragmentation(project):
+    project.environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    project.rehearse(SETUP, FRAGMENTS).fits()
+
+
+def test_other_process_is_blamed_and_the_free_card_is_rehearsed(project):
+    outcome = project.rehearse(
+        SETUP, "train(stack(512, 9).cuda(), 9000)", options=["--occupied", "800MiB"], verify=True
+    )
+    assert outcome.finding["cause"] == "other-process"
+    assert outcome.finding["fixes"][0]["verified"]
+
+
+def test_attention_written_by_hand_is_recognised(project):
+    outcome = project.rehearse(
+        SETUP,
+        """
+        class Mixer(nn.Linear):
+            def forward(self, x):
+                x = super().forward(x)[None]
+                return ((x @ x.mT).softmax(-1) @ x)[0]
+
+        train(nn.Sequential(*(Mixer(64, 64) for _ in range(12))).cuda(), 5000)
+        """,
+    )
+    assert outcome.finding["cause"] == "attention-scores"
+
+
+def test_run_that_nearly_fills_the_card_is_tight(project):
+    outcome = project.rehearse(
+        SETUP, "spare = torch.ones(860 << 20, dtype=torch.uint8, device='cuda')\ntrain(stack(8, 1).cuda(), 2)"
+    )
+    assert (outcome.status, outcome.verdict) == (0, "tight")
+
+
+@pytest.mark.parametrize(("rows", "verdict"), [("[10**7, 10]", "tight"), ("[10, 10**7]", "out_of_memory")])
+def test_script_that_swallows_the_error_is_never_called_a_fit(project, rows, verdict):
+    outcome = project.rehearse(
+        SETUP,
+        f"""
+        for rows in {rows}:
+            try:
+                train(stack(512, 2).cuda(), rows)
+            except torch.cuda.OutOfMemoryError:
+                pass
+        """,
+    )
+    assert outcome.verdict == verdict

@@ -1,0 +1,102 @@
+"""Run the installed command as a user would, and read its report."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+OOMLESS = str(Path(sys.executable).with_name("oomless"))
+MIB = 1 << 20
+
+
+@dataclass
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+    folder: Path
+
+    @property
+    def report(self):
+        assert self.stdout.startswith("{"), self.stdout + self.stderr
+        return json.loads(self.stdout)
+
+    @property
+    def verdict(self):
+        return self.report["verdict"]
+
+    @property
+    def failure(self):
+        assert self.verdict == "out_of_memory", self.stdout + self.stderr
+        assert self.status == 1
+        return self.report["failure"]
+
+    @property
+    def finding(self):
+        assert self.failure
+        return self.report["findings"][0]
+
+    @property
+    def peak_bytes(self):
+        return self.report["peak"]["allocated_bytes"]
+
+    @property
+    def log(self):
+        return (self.folder.parent / "output.log").read_text()
+
+    def fits(self):
+        assert self.verdict == "fits", self.stdout + self.stderr
+        assert self.status == 0
+        return self
+
+    def notes(self, text):
+        return any(text in caveat for caveat in self.report["caveats"])
+
+    def source_at(self, site):
+        return Path(site["file"]).read_text().splitlines()[site["line"] - 1]
+
+
+class Project:
+    """A user's folder."""
+
+    def __init__(self, root):
+        self.folder = root / "project"
+        self.folder.mkdir()
+        self.environment = {**os.environ, "OOMLESS_CACHE": str(root / "cache"), "HF_HOME": str(root / "hf")}
+        self.environment |= {"HF_HUB_OFFLINE": "1", "COLUMNS": "200", "OMP_NUM_THREADS": "1"}
+
+    def write(self, name, *parts):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(textwrap.dedent(part).lstrip("\n") for part in parts))
+        return path
+
+    def run(self, *arguments):
+        done = subprocess.run(
+            [OOMLESS, *map(str, arguments)],
+            cwd=self.folder,
+            env=self.environment,
+            capture_output=True,
+            text=True,
+            timeout=400,
+        )
+        return Outcome(done.returncode, done.stdout, done.stderr, self.folder)
+
+    def check(self, *arguments, gpu="1GiB", verify=False):
+        options = ["--gpu", gpu, "--json", "-", "--log", self.folder.parent / "output.log"]
+        return self.run("check", *options, "--verify" if verify else "--no-verify", *arguments)
+
+    def rehearse(self, *parts, options=(), **more):
+        self.write("train.py", *parts)
+        return self.check(*options, "train.py", **more)
+
+    def rehearse_both_ways(self, *parts, **more):
+        """With and without --full, which must agree."""
+        fast = self.rehearse(*parts, **more)
+        full = self.check("--full", "train.py", **more)
+        assert fast.verdict == full.verdict, fast.stdout + full.stdout
+        assert not full.report["skipped"]
+        return fast, full
