@@ -25,4 +25,5 @@ lint: setup
 	$(BIN)/mypy
 
 benchmark: setup
+	$(BIN)/python benchmarks/founding_failures.py
 	$(BIN)/python benchmarks/speed.py

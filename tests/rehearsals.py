@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 OOMLESS = str(Path(sys.executable).with_name("oomless"))
+# Another environment to rehearse in, with other versions of Python and the libraries.
+OTHER_PYTHON = os.environ.get("OOMLESS_TEST_PYTHON")
 MIB = 1 << 20
 
 
@@ -87,6 +89,7 @@ class Project:
 
     def check(self, *arguments, gpu="1GiB", verify=False):
         options = ["--gpu", gpu, "--json", "-", "--log", self.folder.parent / "output.log"]
+        options += ["--python", OTHER_PYTHON] if OTHER_PYTHON else []
         return self.run("check", *options, "--verify" if verify else "--no-verify", *arguments)
 
     def rehearse(self, *parts, options=(), **more):

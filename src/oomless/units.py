@@ -6,7 +6,8 @@ from oomless.errors import OomlessError
 
 MIB = 1 << 20
 GIB = 1 << 30
-_SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*([kmgt])(i?b|i)?\s*", re.IGNORECASE)
+# "4070ti" is a card.
+_SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*([kmg]|t(?=i?b))(i?b)?\s*", re.IGNORECASE)
 
 
 def is_size(text: str) -> bool:

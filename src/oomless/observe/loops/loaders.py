@@ -128,15 +128,17 @@ def _start_as_worker(loader: Any) -> None:
         _utils.worker._worker_info = None
 
 
+def _instruction(frame: FrameType) -> str:
+    # While it runs a generator, a frame may point into the cache that follows its instruction.
+    names = (opcode.opname[code] for code in frame.f_code.co_code[frame.f_lasti :: -2])
+    return next(name for name in names if name != "CACHE")
+
+
 def _pacer_for(frame: FrameType, total: int | None) -> pacer.Pacer | None:
     """Batches can be skipped only under a `for` statement of the user's that takes from this loader alone."""
     loop = scope.loop_at(frame)
     is_generator = frame.f_code.co_flags & 0x20
-    if (
-        not isinstance(loop, ast.For)
-        or is_generator
-        or opcode.opname[frame.f_code.co_code[frame.f_lasti]] != "FOR_ITER"
-    ):
+    if not isinstance(loop, ast.For) or is_generator or _instruction(frame) != "FOR_ITER":
         return None
     if any(syntax.called_name(node) in _COMBINERS for node in ast.walk(loop.iter)):
         return None

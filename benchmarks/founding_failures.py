@@ -1,0 +1,45 @@
+"""Rehearse the failures that oomless was built for, each rebuilt from a question on the Hugging Face forum.
+
+The data is synthetic, and sizes that a question left out were chosen to agree with its error message. So this shows
+that the mechanism is seen; it is no measure of accuracy. Exits 1 if a verdict or a first cause is not the expected one.
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+CASES = [
+    ("--gpu titan-rtx bert_hidden_states.py", "eval-accumulation"),
+    ("--gpu titan-rtx bert_hidden_states.py --no-hidden-states", "fits"),
+    ("--gpu t4 longformer_classifier.py", "attention-scores"),
+    ("--gpu t4 longformer_classifier.py --length 1500", "fits"),
+    ("--gpu a100-80gb longformer_regression.py", "fits"),
+    ("--gpu a100-80gb --occupied 72GiB longformer_regression.py --batch-size 1", "other-process"),
+    ("--gpu v100-32gb resume_frozen.py", "fits"),
+    ("--gpu v100-32gb resume_frozen.py --forget-checkpointing", "attention-scores"),
+]
+
+
+def rehearse(arguments: str) -> tuple[str, str]:
+    command = [sys.executable, "-m", "oomless", "check", "--json", "-", *arguments.split()]
+    output = subprocess.run(command, cwd=Path(__file__).with_name("workloads"), stdout=subprocess.PIPE).stdout
+    report = json.loads(output)
+    if (failure := report["failure"]) is None:
+        return report["verdict"], f"peak {(report['peak']['allocated_bytes'] or 0) >> 20:,} MiB"
+    finding = report["findings"][0]
+    place = f"{failure['phase']} {failure['step']}, asking for {failure['requested_bytes'] >> 20:,} MiB"
+    return finding["cause"], f"{place}; {finding['fixes'][0]['rehearsal']}"
+
+
+def main() -> int:
+    misses = 0
+    for arguments, expected in CASES:
+        answer, detail = rehearse(arguments)
+        misses += answer != expected
+        print(f"{arguments}\n    {answer}{'' if answer == expected else f', NOT {expected}'}: {detail}", flush=True)
+    return int(misses > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
