@@ -32,7 +32,7 @@ TRAINER = """
     data = load_dataset("text", data_files="rows.txt")["train"].map(tokenise)
     model = BertForSequenceClassification(BertConfig(num_hidden_layers=1))
     arguments = TrainingArguments(
-        "out", save_steps=5, save_total_limit=1, max_steps=900, report_to="wandb", push_to_hub=True, hub_model_id="me/it"
+        "out", save_steps=5, save_total_limit=1, max_steps=900, report_to="wandb", push_to_hub=True, hub_model_id="a/b"
     )
     trainer = Trainer(model, arguments, train_dataset=data)
     trainer.train()

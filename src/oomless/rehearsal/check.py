@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from oomless.causes.card import FREE_THE_CARD
+from oomless.causes.fixes import setting
 from oomless.errors import OomlessError
 from oomless.rehearsal import environment, launch, verdict
 from oomless.rehearsal.request import Request
@@ -13,7 +14,6 @@ from oomless.report.records import Fix, Report, Verdict
 from oomless.units import size
 
 Listener = Callable[[Event], None]
-_MOST_TRIALS = 2
 _NEVER_FROM_SKIPPING = ("NameError", "ImportError", "ModuleNotFoundError", "SyntaxError", "AttributeError")
 
 
@@ -50,10 +50,16 @@ def _tried(request: Request, fix: Fix, listener: Listener) -> Fix:
 def _with_fix_tried(request: Request, report: Report, listener: Listener) -> Report:
     first, *others = report.findings
     fixes = list(first.fixes)
-    for at in [at for at, fix in enumerate(fixes) if fix.settings or fix == FREE_THE_CARD][:_MOST_TRIALS]:
+    candidates = [at for at, fix in enumerate(fixes) if fix.settings or fix == FREE_THE_CARD][:2]
+    for at in candidates:
         fixes[at] = _tried(request, fixes[at], listener)
         if fixes[at].verified:
             break
+    if len(candidates) == 2 and all(fixes[at].rehearsal and not fixes[at].verified for at in candidates):
+        one, other = (fixes[at] for at in candidates)
+        both = setting(one.settings | other.settings, changes_results=one.changes_results or other.changes_results)
+        both = _tried(request, both, listener)
+        fixes += [both] * both.verified
     fixes.sort(key=lambda fix: not fix.verified)
     return replace(report, findings=[replace(first, fixes=fixes), *others])
 
