@@ -89,3 +89,44 @@ def test_script_that_swallows_the_error_is_never_called_a_fit(project, rows, ver
         """,
     )
     assert outcome.verdict == verdict
+
+
+def test_wide_hidden_layer_is_not_taken_for_a_vocabulary(project):
+    outcome = project.rehearse(
+        SETUP, "train(nn.Sequential(nn.Linear(64, 65536), nn.ReLU(), nn.Linear(65536, 9)).cuda(), 2048)"
+    )
+    assert outcome.finding["cause"] == "activations"
+
+
+def test_evaluation_within_a_training_loop_is_blamed_on_its_caller(project):
+    outcome = project.rehearse(
+        SETUP,
+        """
+        class Model(nn.Linear):
+            def forward(self, x):
+                return super().forward(x)
+
+        model = Model(8, 512).cuda()
+        for count in range(900):
+            model(torch.ones(4, 8, device="cuda")).sum().backward()
+            if count == 500:
+                with torch.no_grad():
+                    model(torch.ones(900_000, 8, device="cuda"))
+        """,
+    )
+    assert (outcome.failure["phase"], outcome.finding["cause"]) == ("evaluate", "eval-batch")
+    assert "900_000" in outcome.source_at(outcome.finding["site"])
+
+
+def test_leak_into_a_dict_is_named(project):
+    outcome = project.rehearse(
+        SETUP,
+        """
+        model, snapshots = stack(1024, 1).cuda(), {}
+        for count in range(900):
+            model(torch.ones(4, 1024, device="cuda")).sum().backward()
+            snapshots[count] = {name: value.clone() for name, value in model.state_dict().items()}
+        """,
+    )
+    assert outcome.finding["cause"] == "graph-retained"
+    assert "`snapshots`" in outcome.finding["evidence"]

@@ -363,3 +363,51 @@ def test_loop_in_another_of_the_users_files_is_steered_too(project):
     outcome = project.rehearse(SETUP, "import engine\nengine.train_one_epoch(step, loader(5000, length=16))\n")
     assert outcome.failure["step"] == 4001
     assert outcome.report["steps_run"] < 20
+
+
+@pytest.mark.parametrize("call", ["chores.maybe_grow(at, step)", "clock.tick(step)"])
+def test_counter_tested_inside_a_helper_is_visited(project, call):
+    project.write(
+        "chores.py",
+        """
+        import torch
+
+        def maybe_grow(number, step, every=3000):
+            if number > 0 and number % every == 0:
+                step(torch.ones(8, 30_000, dtype=torch.long))
+
+        class Clock:
+            ticks = -1
+            def is_due(self):
+                return self.ticks % 3000 == 0 and self.ticks > 0
+            def tick(self, step):
+                self.ticks += 1
+                if self.is_due():
+                    step(torch.ones(8, 30_000, dtype=torch.long))
+        """,
+    )
+    outcome = project.rehearse(
+        SETUP,
+        f"""
+        import chores
+        clock = chores.Clock()
+        for at, (tokens,) in enumerate(loader(5000, length=16)):
+            step(tokens)
+            {call}
+        """,
+    )
+    assert outcome.failure["steps_trained"] == 3001
+    assert outcome.report["steps_run"] < 30
+
+
+def test_schedule_in_a_dict_is_followed(project):
+    outcome = project.rehearse(
+        SETUP,
+        """
+        lengths = {0: 16, 1500: 30_000, 1501: 16}
+        for epoch in range(2000):
+            for (tokens,) in loader(4, length=lengths.get(epoch, 16)):
+                step(tokens)
+        """,
+    )
+    assert outcome.failure["epoch"] == 1501

@@ -65,8 +65,11 @@ def test_notebook_that_trains_in_a_shell_line_is_no_fit(project):
     ("ending", "shown"),
     [
         ("print(loss.item())\nraise ValueError('bad [bold]config')", "ValueError: bad [bold]config"),
+        ("value = loss.item()\nprint(value, {}['lr'])", "KeyError: 'lr'"),
+        ("value = loss.item()\nraise RuntimeError(f'stop at {value}')", "RuntimeError: stop at"),
         ("value = loss.item()\nprint(valeu, value)", "NameError"),
         ("torch.ones(2, 3, device='cuda') @ torch.ones(5, 7, device='cuda')", "shapes cannot be multiplied"),
+        ("torch.nn.functional.nll_loss(loss.expand(1, 5), torch.tensor([5]).cuda())", "label 5 is outside 0 to 4"),
         ("for x in range(3):\n    model(", "SyntaxError"),
         ("print('no such flag')\nraise SystemExit(7)", "no such flag"),
     ],

@@ -173,6 +173,21 @@ def test_leak_in_a_subclass_is_carried_to_the_true_step_count(project):
     assert project.rehearse(SETUP, script.format(3000)).fits().peak_bytes > 3000 * each_bytes
 
 
+def test_leak_at_each_log_is_followed(project):
+    outcome = project.rehearse(
+        SETUP,
+        """
+        class Snapshots(TrainerCallback):
+            kept = []
+            def on_log(self, args, state, control, **more):
+                self.kept.append(torch.empty(100 << 20, dtype=torch.uint8, device="cuda"))
+
+        Trainer(bert(), settings(max_steps=9000), collate, rows([16] * 800), callbacks=[Snapshots()]).train()
+        """,
+    )
+    assert (outcome.finding["cause"], outcome.failure["steps_trained"]) == ("graph-retained", 4500)
+
+
 def test_resume_names_the_setting_that_differs_from_the_checkpoints(project):
     outcome = project.rehearse(
         SETUP,
@@ -195,7 +210,7 @@ def test_neither_early_stopping_nor_a_choking_metric_ends_the_run(project):
         from transformers import EarlyStoppingCallback
 
         def ratio(prediction):
-            return {"ratio": 1 / float(prediction.predictions.std())}
+            return {"ratio": 1 / int((prediction.predictions > 100).sum())}
 
         stream = rows([32] * 500).to_iterable_dataset()
         arguments = settings(max_steps=5000, eval_strategy="steps", metric_for_best_model="ratio")
@@ -203,6 +218,7 @@ def test_neither_early_stopping_nor_a_choking_metric_ends_the_run(project):
         trainer = Trainer(bert(), arguments, collate, stream, rows([32] * 80), compute_metrics=ratio)
         trainer.add_callback(stopper)
         assert trainer.train().global_step == 5000
+        assert "eval_ratio" in trainer.evaluate()
         """,
     )
     assert outcome.fits().notes("compute_metrics failed")

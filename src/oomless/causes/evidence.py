@@ -29,6 +29,7 @@ class Evidence:
     free_bytes: int
     allowed_bytes: int  # less than the capacity if the script set a memory fraction
     site: SourceLine | None = None
+    call_site: SourceLine | None = None  # where the running model was called; `site` may lie within it
     step: int | None = None
     total_steps: int | None = None
     steps_trained: int = 0

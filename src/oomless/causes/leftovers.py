@@ -53,12 +53,12 @@ def evaluation_records_a_graph(evidence: Evidence) -> Finding | None:
     if evidence.phase is not Phase.EVALUATE or not evidence.is_recording_in_evaluation:
         return None
     text = (
-        f"Evaluation{phrases.at(evidence.site)} runs with gradients on, so it keeps {size(held_bytes)} "
+        f"Evaluation{phrases.at(evidence.call_site)} runs with gradients on, so it keeps {size(held_bytes)} "
         "for a backward pass that never comes. model.eval() does not turn that off."
     )
     confidence = phrases.graded(evidence.share(held_bytes), possible=0, likely=0.1, certain=0.5) or Confidence.POSSIBLE
     fix = Fix("Put the evaluation under `with torch.no_grad():`.", False)
-    return Finding(Cause.MISSING_NO_GRAD, confidence, text, [fix], evidence.site)
+    return Finding(Cause.MISSING_NO_GRAD, confidence, text, [fix], evidence.call_site)
 
 
 def evaluation_keeps_outputs(evidence: Evidence) -> Finding | None:

@@ -89,7 +89,7 @@ def evaluation_batch_is_too_large(evidence: Evidence) -> Finding | None:
     confidence = phrases.graded(evidence.share(_step_bytes(evidence)), possible=0.1, likely=0.2)
     if evidence.phase not in (Phase.EVALUATE, Phase.GENERATE) or confidence is None:
         return None
-    site = evidence.line_of("per_device_eval_batch_size") if evidence.is_in_trainers_evaluation else evidence.site
+    site = evidence.line_of("per_device_eval_batch_size") if evidence.is_in_trainers_evaluation else evidence.call_site
     text = f"Evaluating {phrases.batch(evidence)}{phrases.at(site)} takes more than {size(_step_bytes(evidence))}."
     fix = Fix("Evaluate in smaller batches.", False)
     if evidence.is_in_trainers_evaluation and evidence.settings:
@@ -144,7 +144,7 @@ def activations_are_too_large(evidence: Evidence) -> Finding | None:
     confidence = phrases.graded(evidence.share(_step_bytes(evidence)), possible=0.05, likely=0.25)
     if evidence.phase not in (Phase.FORWARD, Phase.BACKWARD) or confidence is None:
         return None
-    site = evidence.line_of(*fixes.BATCH) if evidence.settings else evidence.site
+    site = evidence.line_of(*fixes.BATCH) if evidence.settings else evidence.call_site
     change, as_before = _since_checkpoint(evidence)
     if evidence.trained_before:
         change += (

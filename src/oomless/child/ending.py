@@ -52,7 +52,7 @@ def _is_our_own(error: BaseException, frames: list[Any]) -> bool:
     if not frames or not frames[-1].filename.startswith(_OUR_FOLDER) or isinstance(error, (SyntaxError, ImportError)):
         return False
     is_relay = any(call in (frames[-1].line or "") for call in ("stock(", "function(", "next(", "bool(test)", "iter("))
-    return not is_relay and os.path.basename(frames[-1].filename) not in ("runner.py", "fine_tune.py")
+    return not is_relay and os.path.basename(frames[-1].filename) not in ("runner.py", "fine_tune.py", "bounds.py")
 
 
 def _hub_refusal(error: BaseException) -> dict[str, str] | None:

@@ -82,6 +82,7 @@ def _describe(requested_bytes: int, allowed_bytes: int, free_bytes: int) -> dict
         "reserved_bytes": level.reserved_bytes,
         "position": asdict(timeline.position),
         "site": user_code.here(),
+        "call_site": modules.call_site,
         "census": census.take(at_peak=False),
         "operation": _operation(),
         "modules": [type(module).__name__ for module in modules.running],

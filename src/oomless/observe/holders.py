@@ -26,7 +26,8 @@ def _accumulating_lines(within: ast.AST) -> dict[str, int]:
     """A place that each iteration sets afresh, like `x = x.cuda()` under `for x in …`, builds up nothing."""
     nodes = list(ast.walk(within))
     loops = [node for node in nodes if isinstance(node, (ast.For, ast.While))]
-    lines = {}
+    keyed = (node for node in nodes if isinstance(node, ast.Subscript) and syntax.is_stored(node))
+    lines = {ast.unparse(n.value): n.lineno for n in keyed if syntax.is_place(n.value) and not syntax.is_place(n)}
     for place, node in syntax.accumulations(nodes):
         name, line = ast.unparse(place), place.lineno
         around = [loop for loop in loops if loop.lineno <= line <= (loop.end_lineno or 0)]

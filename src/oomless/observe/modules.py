@@ -25,6 +25,8 @@ is_recording_in_evaluation = False
 _step_in_batch: tuple[str, int | None] | None = None
 output_bytes: dict[str, int] = {}  # of the latest evaluation batch, by the output's name
 lengths: defaultdict[str, deque[int]] = defaultdict(lambda: deque(maxlen=64))  # of the latest inputs, by phase
+call_site: dict[str, Any] | None = None  # the user's line that called the model
+_trained: set[int] = set()  # models that have run with gradients on
 _vocabularies: set[int] = set()
 
 
@@ -33,7 +35,10 @@ def _guess_phase(model: Any) -> str:
         filename = frame.f_code.co_filename
         loops = syntax.loops_around(filename, frame.f_lineno)
         if loops and syntax.trains(loops[0], user_code.trees[filename]):
-            return "forward"
+            # Between two steps, the model that trains runs without gradients to be evaluated. A teacher does not train.
+            is_between_steps = timeline.tally.backwards and (_step_in_batch or ("evaluate",))[0] == "evaluate"
+            is_trying = is_between_steps and not torch.is_grad_enabled() and id(model) in _trained
+            return "evaluate" if is_trying else "forward"
         if _EVALUATING.search(frame.f_code.co_name) and "train" not in frame.f_code.co_name:
             return "evaluate"
         if loops and (timeline.tally.backwards or not model.training):
@@ -44,7 +49,7 @@ def _guess_phase(model: Any) -> str:
 
 
 def _begin(model: Any, inputs: list[Tensor]) -> None:
-    global is_recording_in_evaluation, _step_in_batch
+    global is_recording_in_evaluation, call_site, _step_in_batch
     phase = declared_phase or _guess_phase(model)
     timeline.settle()
     if not _has_weights(model):  # a loss function, say: part of the step that is under way
@@ -56,6 +61,9 @@ def _begin(model: Any, inputs: list[Tensor]) -> None:
         census.begin_step()
     inventory.note_use(model)
     timeline.enter(phase)
+    call_site = user_code.here()
+    if phase == "forward" and torch.is_grad_enabled() and _has_trained_weights(model):
+        _trained.add(id(model))
     timeline.input_shapes = [tuple(tensor.shape) for tensor in inputs]
     lengths[phase].append(input_length())
     timeline.longest_input = max(timeline.longest_input, input_length())
@@ -79,10 +87,14 @@ def _has_trained_weights(model: Any) -> bool:
     return any(weight.requires_grad for weight in model.parameters())
 
 
+def _is_last(linear: Any) -> bool:
+    layers = [module for module in (running or [linear])[0].modules() if isinstance(module, torch.nn.Linear)]
+    return bool(layers) and layers[-1] is linear
+
+
 def _note_head(linear: Any, args: tuple[Any, ...]) -> None:
     if args and isinstance(args[0], Tensor) and census.logits is None:
-        is_vocabulary = linear.out_features in _vocabularies or linear.out_features > 16 * linear.in_features
-        if is_vocabulary:
+        if linear.out_features in _vocabularies or (linear.out_features > 16 * linear.in_features and _is_last(linear)):
             census.logits = census.now_us(), [args[0].numel() // linear.in_features, linear.out_features]
 
 

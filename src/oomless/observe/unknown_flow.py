@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 from dataclasses import dataclass
 
 from oomless.observe import user_code
@@ -11,6 +12,7 @@ from oomless.observe.loops import syntax
 _read_lines: dict[str, frozenset[int]] = {}
 # These errors are about which statements ran, never about a number.
 _NOT_ABOUT_VALUES = (NameError, AttributeError, TypeError, ImportError, OSError)
+_ABOUT_SHAPES = re.compile("could not be broadcast|must match the size|cannot be multiplied|size mismatch")
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,13 @@ def explains(error: BaseException, places: list[tuple[str, int]], was_just_read:
         statements = syntax.statements_around(filename, line)
         if not statements:
             continue
-        own = _header(statements[-1])
+        own = syntax.own_expressions(statements[-1])
         if any(not _words(part).isdisjoint(found.chosen) for part in own) and depth == 0:
             return True
-        if isinstance(error, _NOT_ABOUT_VALUES):
+        if isinstance(error, _NOT_ABOUT_VALUES) or _is_missing_name(error) or _ABOUT_SHAPES.search(str(error)):
             return False
+        if isinstance(statements[-1], ast.Raise):  # its message may quote a value, but only a test brought it about
+            own = []
         tests = [node.test for node in statements[:-1] if isinstance(node, (ast.If, ast.While))]
         if any(map(found.steers, tests)) or any(not _words(part).isdisjoint(found.computed) for part in own):
             return True
@@ -58,12 +62,10 @@ def explains(error: BaseException, places: list[tuple[str, int]], was_just_read:
     return False
 
 
-def _header(statement: ast.stmt) -> list[ast.expr]:
-    """A statement's own expressions, without the statements that it holds."""
-    parts = [
-        child.context_expr if isinstance(child, ast.withitem) else child for child in ast.iter_child_nodes(statement)
-    ]
-    return [part for part in parts if isinstance(part, ast.expr) and not syntax.is_stored(part)]
+def _is_missing_name(error: BaseException) -> bool:
+    """A metric may be missing because compute_metrics was passed over."""
+    key = error.args[0] if isinstance(error, KeyError) and error.args else None
+    return isinstance(key, str) and not key.startswith(("eval_", "test_"))
 
 
 def _holds(node: ast.AST, lines: frozenset[int]) -> bool:

@@ -57,6 +57,9 @@ def what_we_cannot_rehearse(request: Request, transcript: Transcript) -> str | N
         return f"The script stopped with {crash['type']} on a value that a rehearsal does not compute."
     if transcript.status is not None and transcript.status < 0:
         return f"The script was ended by signal {-transcript.status} ({signal.strsignal(-transcript.status)})."
+    progress = transcript.last("progress")
+    if transcript.stopped_because and progress:
+        return f"{transcript.stopped_because} It was last seen in the {progress['phase']} phase."
     return transcript.stopped_because
 
 

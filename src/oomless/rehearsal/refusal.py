@@ -48,6 +48,7 @@ def evidence_of(event: Event, failure: Failure, gpu: Gpu) -> Evidence:
         "total_steps": failure.total_steps,
         "steps_trained": failure.steps_trained,
         "site": _site(event["site"]),
+        "call_site": _site(event["call_site"] if event["modules"] else event["site"]),
         "operation": operation.get("name"),
         "operand_shapes": operation.get("shapes", []),
         "holders": [Holder(**{**holder, "site": _site(holder["site"])}) for holder in event["holders"]],

@@ -15,6 +15,7 @@ OPS = {"copy_", "_local_scalar_dense"}
 # Told of each unknown tensor that the host reads.
 listeners: list[Callable[[Tensor], None]] = []
 integer_stand_in = 1
+_generator = torch.Generator(device="cpu")
 
 
 def stand_in(tensor: Tensor) -> float:
@@ -39,6 +40,10 @@ def _to_host(stock: Kernel, keys: Any, target: Tensor, source: Tensor, non_block
     value = stand_in(source)
     if hollow.is_large(target):
         hollow.adopt(target)
+    elif target.is_floating_point() and target.dim() >= 2:  # logits: a metric may divide by the count of each class
+        target.copy_(torch.randn(target.shape, generator=_generator, device="cpu"))
+    elif type(value) is int and value == 1 and target.numel() > 1:  # predicted classes
+        target.copy_(torch.randint(2, target.shape, generator=_generator, device="cpu"))
     else:
         target.fill_(value)
 

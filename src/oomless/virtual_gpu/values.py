@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from oomless.child.patching import around
-from oomless.virtual_gpu import assumptions, kernels, reads, shadows
+from oomless.virtual_gpu import assumptions, bounds, kernels, reads, shadows
 from oomless.virtual_gpu.kernels import Kernel
 
 # These neither read nor write contents.
@@ -180,3 +180,4 @@ def install() -> None:
 
     reads.install()
     assumptions.install()
+    bounds.install()

@@ -77,7 +77,10 @@ def _forgiving(compute_metrics: Callable[..., Any], best: str | None) -> Callabl
                 f"compute_metrics failed on the rehearsal's made-up predictions ({type(error).__name__}: "
                 f"{str(error)[:120]}) and was passed over. If it fails on real ones too, that is not seen here."
             )
-            return {best.removeprefix("eval_"): 0.5} if best and not best.endswith("loss") else {}
+            # The script may look its metrics up later. Their names are among the function's constants.
+            constants = getattr(getattr(compute_metrics, "__code__", None), "co_consts", ())
+            names = [name for part in (*constants, best) for name in (part if isinstance(part, tuple) else [part])]
+            return {name.removeprefix("eval_"): 0.5 for name in names if isinstance(name, str) and len(name) < 40}
 
     return compute
 

@@ -13,10 +13,10 @@ _LAST_STEPS = 8  # where memory grows: room for the worst batches on top of all 
 
 
 class _Chore:
-    """Evaluating or saving. The first and the last are done, and all between if one leaves something behind."""
+    """Evaluating, saving or logging. The first and the last are done, and all between if one leaves memory behind."""
 
-    def __init__(self, flag: str, strategy: str, is_always_wanted: bool) -> None:
-        self.flag, self.strategy = flag, strategy
+    def __init__(self, flag: str, strategy: Any, is_always_wanted: bool) -> None:
+        self.flag, self.strategy = flag, getattr(strategy, "value", strategy)
         self.is_wanted = True
         self._is_always_wanted = is_always_wanted
         self._before: tuple[int, allocator.Level] | None = None  # the step and the level when it was last allowed
@@ -52,13 +52,13 @@ class Schedule:
         is_steered_by_chores = syntax.may_change_what_trains() and callbacks.listening(
             trainer, "on_evaluate", "on_save"
         )
+        is_always_wanted = PLAN.careful or bool(is_steered_by_chores)
         self._chores = [
-            _Chore(flag, getattr(strategy, "value", strategy), PLAN.careful or bool(is_steered_by_chores))
-            for flag, strategy in (
-                ("should_evaluate", trainer.args.eval_strategy),
-                ("should_save", trainer.args.save_strategy),
-            )
+            _Chore("should_evaluate", trainer.args.eval_strategy, is_always_wanted),
+            _Chore("should_save", trainer.args.save_strategy, is_always_wanted),
         ]
+        if callbacks.listening(trainer, "on_log") or not type(trainer).log.__module__.startswith("transformers."):
+            self._chores.append(_Chore("should_log", trainer.args.logging_strategy, PLAN.careful))
 
     def get_batch_samples(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         if not PLAN.full and not self._move_on():
@@ -162,7 +162,7 @@ class Schedule:
         step = state.global_step
         is_growing = growth.is_material((self._watch.rate_bytes or 0) * state.max_steps)
         stops = [state.max_steps - _LAST_STEPS * is_growing]
-        for chore, every in zip(self._chores, (state.eval_steps, state.save_steps), strict=True):
+        for chore, every in zip(self._chores, (state.eval_steps, state.save_steps, state.logging_steps), strict=False):
             if chore.is_wanted and chore.strategy == "steps" and every:
                 stops.append((step // every + 1) * every)
         ahead = self._dry.next_change(self._steps_per_epoch, state.max_steps - step)

@@ -5,7 +5,7 @@ import functools
 
 from oomless.child import events
 from oomless.observe import unknown_flow, user_code
-from oomless.observe.loops import syntax
+from oomless.observe.loops import syntax, triggers
 
 _entered: set[tuple[str, int]] = set()
 
@@ -39,8 +39,7 @@ def _choice(filename: str, line: int, flow: unknown_flow.Flow) -> tuple[bool, bo
         # A `while` loop may have no other way to end.
         return (True, rest_leaves) if isinstance(syntax.loops_around(filename, line)[0], ast.For) else None
     test = statement.test
-    is_ranking = isinstance(test, ast.Compare) and isinstance(test.ops[0], (ast.Lt, ast.LtE, ast.Gt, ast.GtE))
-    return (False, True) if is_ranking and not body_leaves and flow.reaches(test) else None
+    return (False, True) if triggers.is_ranking(test) and not body_leaves and flow.reaches(test) else None
 
 
 def _leaves(body: list[ast.stmt]) -> bool:

@@ -67,6 +67,7 @@ class Counting:
         self._first_shapes: Any = None
         self._is_varied = False
         self._stops: list[int] | None = None
+        self._scheduled: list[int] | None = None
         self._longest = 0
 
     def __iter__(self) -> "Counting":
@@ -94,8 +95,11 @@ class Counting:
             timeline.position.batch, timeline.position.total_batches = self._position, self._pace.total
 
     def _must_run(self, frame: FrameType) -> Iterable[int]:
-        if self._pace.is_outer:
-            return ()
+        if self._scheduled is None:
+            self._scheduled = [(key - self._start) // self._step for key in self._scope.scheduled(frame)]
+        return [*self._scheduled, *(() if self._pace.is_outer else self._for_the_data(frame))]
+
+    def _for_the_data(self, frame: FrameType) -> Iterable[int]:
         if feeds.fetches != self._fetches:  # its batches come from a loader, which knows the worst of them
             return [self._position] * feeds.has_probes_waiting()
         if self._stops is None:

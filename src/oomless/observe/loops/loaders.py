@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import _utils, dataloader
 
+from oomless.child import events
 from oomless.child.patching import around
 from oomless.child.plan import PLAN
 from oomless.observe import timeline
@@ -18,6 +19,7 @@ from oomless.observe.loops import feeds, iterators, pacer, scope, syntax
 from oomless.observe.loops.streams import Stream
 
 _MIXED_BATCHES = 12  # of unequal size are run in their own order, which is what fragments the allocator's cache
+_RESIZED_BATCHES = 60
 _COMBINERS = {"zip", "cycle", "islice", "chain", "zip_longest", "next"}
 
 # Set by a framework's adapter, which then steers the next loader to be started in its own way.
@@ -38,6 +40,7 @@ class Batches:
         self.total = _length(loader)
         self.after_fetch: Callable[[], None] | None = None
         self._probes: list[feeds.Probe] | None = None
+        self._shapes: set[Any] = set()  # of the model's input in the first batches
         self._updates = timeline.tally.updates
         self._batches = stock(loader) if PLAN.full else self._in_this_process(loader)
         self._is_claimed = claim is not None
@@ -91,6 +94,8 @@ class Batches:
             self.feed.queue(self._probes)
 
     def _skip(self, frame: FrameType, pace: pacer.Pacer) -> None:
+        if 0 < self.position <= _MIXED_BATCHES:
+            self._shapes.add(tuple(timeline.input_shapes))
         count = pace.propose(frame, self.position, self._must_run)
         if self.stream is not None:
             self.position += iterators.skip_in_stream(self.stream, pace, frame, count) if count else 0
@@ -109,6 +114,12 @@ class Batches:
             self._probes = self.feed.worst()
         stops = [(self.total or 0) - 2 if probe.position is None else probe.position for probe in self._probes]
         is_mixing = self.feed.is_varied and self.position < _MIXED_BATCHES and timeline.tally.updates < _MIXED_BATCHES
+        # Rows are alike, yet batches are not: the script resizes or crops them, and only running shows by how much.
+        if not self.feed.is_varied and len(self._shapes) > 1 and self.pace is not None and self.pace.trains:
+            events.caveat(f"The script changes the size of its batches itself. The first {_RESIZED_BATCHES} were run.")
+            is_mixing = max(self.position, timeline.tally.updates) < _RESIZED_BATCHES
+        if self.pace is None or not self.pace.trains:
+            return stops
         # The batch after a long one finds that one's outputs still alive.
         return [*stops, *(stop + 1 for stop in stops), *[self.position] * is_mixing]
 

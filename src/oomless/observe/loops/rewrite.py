@@ -3,6 +3,7 @@
 for x in items:   ->  for x in __oomless__.iterate(items):
 while test:       ->  for __oomless_turn__ in __oomless__.turns(): if not test: break
 if test:          ->  if __oomless__.branch(test, line):             inside those loops
+    a test of a counter   is preceded by __oomless__.sight(line)           inside functions
 """
 
 import ast
@@ -11,9 +12,10 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
+from typing import Any
 
 from oomless.observe import user_code
-from oomless.observe.loops import steering, syntax
+from oomless.observe.loops import sightings, steering, syntax
 
 # These run inside a model or a loader's worker, where they may be compiled or pickled.
 _LEFT_ALONE = {"forward", "__getitem__", "__iter__"}
@@ -28,16 +30,23 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self, original: ast.Module) -> None:
         loops = (node for node in ast.walk(original) if isinstance(node, (ast.For, ast.While)))
         self._steered = {(loop.lineno, loop.col_offset) for loop in loops if syntax.may_use_the_gpu(loop, original)}
-        self._depth = 0
+        self._depth, self._is_in_function = 0, False
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         is_scripted = any("jit" in ast.unparse(decorator) for decorator in node.decorator_list)
         if node.name in _LEFT_ALONE or is_scripted:
             return node
-        depth, self._depth = self._depth, 0
+        outside = self._depth, self._is_in_function
+        self._depth, self._is_in_function = 0, True
         self.generic_visit(node)
-        self._depth = depth
+        self._depth, self._is_in_function = outside
         return node
+
+    def visit(self, node: ast.AST) -> Any:
+        if not (self._is_in_function and isinstance(node, ast.stmt) and sightings.tests_of_counters(node)):
+            return super().visit(node)
+        sight = ast.copy_location(ast.Expr(_call("sight", node, ast.Constant(node.lineno))), node)
+        return [sight, super().visit(node)]
 
     def _enter(self, node: syntax.Loop) -> bool:
         is_steered = (node.lineno, node.col_offset) in self._steered

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from oomless.observe import growth, inventory, lengths, user_code
-from oomless.observe.loops import syntax, triggers
+from oomless.observe.loops import sightings, syntax, triggers
 
 _MOST_ITEMS = 5_000_000
 Sizes = dict[str, int]  # a number's value, or the length of a list or tensor, by its source text
@@ -20,7 +20,7 @@ Sizes = dict[str, int]  # a number's value, or the length of a list or tensor, b
 @contextlib.contextmanager
 def _names(frame: FrameType) -> Iterator[Mapping[str, Any]]:
     with user_code.variables(frame) as own:
-        yield collections.ChainMap(own, frame.f_globals)
+        yield collections.ChainMap(own, frame.f_globals, sightings.values)
 
 
 @functools.cache
@@ -49,18 +49,22 @@ class Scope:
     def __init__(self, loop: syntax.Loop, tree: ast.Module) -> None:
         nodes = syntax.reach(loop, tree)
         self.trains = syntax.trains(loop, tree)
-        self.conditions = triggers.conditions(nodes)
+        self._conditions = triggers.conditions(nodes)
         accumulations = list(syntax.accumulations(nodes))
         self._carried = {ast.unparse(place) for place, _ in accumulations}
         building = {node for _, node in accumulations}
         resets = (node for node in ast.walk(loop) if isinstance(node, ast.Assign) and node not in building)
         self._reset = {ast.unparse(target) for node in resets for target in node.targets}
-        tested = (part for test in self.conditions for part in ast.walk(test) if syntax.is_place(part))
+        tested = (part for test in self._conditions for part in ast.walk(test) if syntax.is_place(part))
         self._watched = self._carried | set(map(ast.unparse, tested))
         self._named = {ast.unparse(node) for node in nodes if syntax.is_place(node)} - self._carried
 
+    @property
+    def conditions(self) -> list[ast.expr]:
+        return [*self._conditions, *sightings.conditions]
+
     def sizes(self, frame: FrameType) -> Sizes:
-        found = {}
+        found = {name: value for name, value in sightings.values.items() if type(value) is int}
         with _names(frame) as names:
             for place in self._watched:
                 value = read(place, names)
@@ -88,13 +92,19 @@ class Scope:
         with _names(frame) as names:
             return [value for place in self._named if lengths.is_table(value := read(place, names))]
 
+    def scheduled(self, frame: FrameType) -> list[int]:
+        """The keys of each dict by number that the loop names, as in `lengths = {0: 128, 40: 512}`."""
+        with _names(frame) as names:
+            plans = [value for place in self._named if type(value := read(place, names)) is dict and len(value) < 50]
+        return [key for plan in plans for key in plan if type(key) is int]
+
     def replaces_a_tensor(self, frame: FrameType, changes: Sizes) -> bool:
         with _names(frame) as names:
             return any(isinstance(read(place, names), torch.Tensor) for place in changes)
 
     def carry(self, frame: FrameType, changes: Sizes, windows: float) -> torch.Tensor | None:
         """Move counters, lists and joined tensors on. Returns a tensor that lives as long as one of the lists."""
-        companion = None
+        companion, move_sighted = None, sightings.planned_moves(changes, windows)
         for place in (changes.keys() & self._carried) - self._reset:
             with _names(frame) as names:
                 value = read(place, names)
@@ -111,6 +121,7 @@ class Scope:
                 _write(frame, place, growth.lengthened(value, more))
             else:
                 _write(frame, place, value.take(range(len(value) + more), axis=0, mode="wrap"))
+        move_sighted()
         return companion
 
 

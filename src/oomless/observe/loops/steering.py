@@ -5,6 +5,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from oomless.observe import user_code
+from oomless.observe.loops import branches, sightings
+
 
 def _scope() -> Any:
     if "oomless.observe.timeline" not in sys.modules:
@@ -35,8 +38,12 @@ def turns() -> Iterable[Any]:
 
 
 def branch(test: object, line: int) -> bool:
-    from oomless.observe import user_code
-    from oomless.observe.loops import branches
-
     frame = sys._getframe(1)
     return branches.decide(frame.f_code.co_filename, line, bool(test)) if user_code.is_users(frame) else bool(test)
+
+
+def sight(line: int) -> None:
+    pacer = sys.modules.get("oomless.observe.loops.pacer")
+    frame = sys._getframe(1)
+    if pacer is not None and pacer.passes and user_code.is_users(frame):
+        sightings.note(frame, line)

@@ -97,6 +97,13 @@ def is_stored(node: ast.AST) -> bool:
     return isinstance(getattr(node, "ctx", None), ast.Store)
 
 
+def own_expressions(statement: ast.stmt) -> list[ast.expr]:
+    """What a statement reads itself, without the statements that it holds."""
+    children = ast.iter_child_nodes(statement)
+    parts = [child.context_expr if isinstance(child, ast.withitem) else child for child in children]
+    return [part for part in parts if isinstance(part, ast.expr) and not is_stored(part)]
+
+
 def accumulations(nodes: list[ast.AST]) -> Iterator[tuple[ast.expr, ast.AST]]:
     """Each place that builds on its last value, with the node that does it: `x += …`, `x = f(x)`, `x.append(…)`."""
     for node in nodes:

@@ -23,9 +23,8 @@ def conditions(nodes: Iterable[ast.AST]) -> list[ast.expr]:
     """Each test among the nodes, and each part of one, that can be evaluated without side effects."""
     found: dict[str, ast.expr] = {}
     for node in nodes:
-        is_flag = isinstance(node, ast.Assign) and isinstance(node.value, (ast.Compare, ast.BoolOp))
-        test = node.value if is_flag else node.test if isinstance(node, (ast.If, ast.While, ast.IfExp)) else None  # type: ignore[attr-defined]
-        waiting = [test] if test is not None else []
+        waiting = [node.test] if isinstance(node, (ast.If, ast.While, ast.IfExp)) else []
+        waiting += [node] if isinstance(node, (ast.Compare, ast.BoolOp)) else []
         while waiting:
             part = waiting.pop()
             if _is_pure(part):
@@ -38,6 +37,16 @@ def conditions(nodes: Iterable[ast.AST]) -> list[ast.expr]:
 
 def is_periodic(condition: ast.expr) -> bool:
     return any(isinstance(node, ast.Mod) for node in ast.walk(condition))
+
+
+def is_ranking(test: ast.expr) -> bool:
+    ranks = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+    return isinstance(test, ast.Compare) and len(test.ops) == 1 and isinstance(test.ops[0], ranks)
+
+
+def _is_threshold(condition: ast.expr) -> bool:
+    """Its answer changes once at most, so the place can be found by halving."""
+    return is_ranking(condition) and not any(isinstance(node, (ast.Mod, ast.Call)) for node in ast.walk(condition))
 
 
 def _is_pure(node: ast.AST) -> bool:
@@ -86,8 +95,7 @@ def next_change(
         ticks = max(window, *(int(counter.change) for counter in projection.used))
         test = eval(f"lambda tick: bool({source})", {**projection.constants, "ticks": ticks})
         last = None if horizon is None else horizon * ticks // window
-        is_threshold = isinstance(condition, ast.Compare) and not is_periodic(condition)
-        tick = _first_change(test, last, is_threshold)
+        tick = _first_change(test, last, _is_threshold(condition))
     except Exception:  # it names something that this frame cannot see, or that is not a number
         return None
     return None if tick is None else tick * window // ticks
