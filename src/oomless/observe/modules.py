@@ -93,9 +93,10 @@ def _is_last(linear: Any) -> bool:
 
 
 def _note_head(linear: Any, args: tuple[Any, ...]) -> None:
-    if args and isinstance(args[0], Tensor) and census.logits is None:
-        if linear.out_features in _vocabularies or (linear.out_features > 16 * linear.in_features and _is_last(linear)):
-            census.logits = census.now_us(), [args[0].numel() // linear.in_features, linear.out_features]
+    if not args or not isinstance(args[0], Tensor) or census.logits is not None:
+        return
+    if linear.out_features in _vocabularies or (linear.out_features > 16 * linear.in_features and _is_last(linear)):
+        census.logits = census.now_us(), [args[0].numel() // linear.in_features, linear.out_features]
 
 
 def _note_outputs(outputs: dict[str, Any]) -> None:
