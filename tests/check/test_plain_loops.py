@@ -411,3 +411,25 @@ def test_schedule_in_a_dict_is_followed(project):
         """,
     )
     assert outcome.failure["epoch"] == 1501
+
+
+@pytest.mark.parametrize(
+    ("numbered", "verdict"),
+    [
+        ("tqdm(enumerate(batches), total=5000)", "out_of_memory"),
+        ("enumerate(tqdm(batches))", "out_of_memory"),
+        ("zip(range(5000), batches)", "out_of_memory"),
+        ("map(tuple, enumerate(batches))", "inconclusive"),
+    ],
+)
+def test_branch_on_a_wrapped_count_is_never_missed(project, numbered, verdict):
+    outcome = project.rehearse(
+        SETUP,
+        f"""
+        from tqdm import tqdm
+        batches = loader(5000, length=16)
+        for at, (tokens,) in {numbered}:
+            step(tokens.repeat(1, 2000) if at % 4000 == 3999 else tokens)
+        """,
+    )
+    assert outcome.verdict == verdict

@@ -32,7 +32,7 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args[:at])
 
 
-def _option(name: str, metavar: str | None, text: str, **more: Any) -> Any:
+def _option(name: str, metavar: str, text: str, **more: Any) -> Any:
     return typer.Option(name, metavar=metavar, help=text, show_default=False, **more)
 
 
@@ -43,7 +43,7 @@ def check(
     ] = None,
     occupied: Annotated[str, _option("--occupied", "SIZE", "Memory that other processes hold on the card.")] = "0",
     ram: Annotated[str | None, _option("--ram", "SIZE", "The real machine's RAM, to check that too.")] = None,
-    full: Annotated[bool, _option("--full", None, "Run every step, and skip nothing.")] = False,
+    full: Annotated[bool, _option("--full", "", "Run every step, and skip nothing.")] = False,
     settings: Annotated[list[str] | None, _option("--set", "KEY=VALUE", "Override a TrainingArguments field.")] = None,
     model: Annotated[str | None, _option("--model", "HUB_ID", "Rehearse a standard fine-tune, with no script.")] = None,
     batch_size: Annotated[int | None, _option("--batch-size", "N", "For --model. Default: 8.", min=1)] = None,
@@ -55,7 +55,7 @@ def check(
         float, _option("--timeout", "SECONDS", f"Give up after this long. Default: {TIME_LIMIT_SECONDS}.", min=1)
     ] = TIME_LIMIT_SECONDS,
     verify: Annotated[
-        bool, _option("--verify/--no-verify", None, "Rehearse the first fix as well. Default: yes.")
+        bool, _option("--verify/--no-verify", "", "Rehearse the first fix as well. Default: yes.")
     ] = True,
     sandbox: Annotated[
         str, _option("--sandbox", "MODE", "auto, redirect, overlay, or off to write for real.")

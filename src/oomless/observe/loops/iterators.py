@@ -167,11 +167,11 @@ class Passing:
 
 
 def paced(items: Any, scope: Scope) -> Iterator[Any]:
+    if type(items).__module__.startswith("tqdm") and type(getattr(items, "iterable", None)) in (range, enumerate):
+        items = items.iterable
     if type(items) is enumerate:
         inner, start = cast(tuple[Any, int], items.__reduce__()[1])
         return Numbered(paced(inner, scope), start)
-    if type(items).__module__.startswith("tqdm") and isinstance(getattr(items, "iterable", None), range):
-        items = items.iterable
     if isinstance(items, range):
         return Counting(items.start, items.step, len(items), scope)
     if type(items) is itertools.count and (numbers := re.fullmatch(r"count\((\d+)(?:, (\d+))?\)", repr(items))):

@@ -52,6 +52,7 @@ class Pacer:
         self._boundaries: list[_Boundary] = []
         self._changes: Sizes | None = None
         self._updates_per_window = 0
+        self._expected: dict[str, float] = {}  # of the loop's own variables, after a skip
         self._visits: dict[ast.expr, _Visit | None] = {}
 
     @property
@@ -68,6 +69,7 @@ class Pacer:
             return 0
         self.watch.observe()
         sizes = self._scope.sizes(frame) if self._scope else {}
+        self._confirm_counters(sizes)
         self._boundaries = [*self._boundaries[-2:], _Boundary(position, timeline.position.updates, sizes)]
         if self.watch.rate_bytes is None or not self._knows_changes() or not self._may_skip():
             return 0
@@ -87,6 +89,10 @@ class Pacer:
             return
         skipped_iterations += count
         windows = count / self.window
+        if self._scope and self._changes and any(self._visits.values()):
+            moving = self._scope.tested_targets & self._changes.keys()
+            last = self._boundaries[-1].sizes
+            self._expected = {name: last[name] + self._changes[name] * windows for name in moving & last.keys()}
         before_bytes = allocator.level().allocated_bytes
         companion = self._scope.carry(frame, self._changes or {}, windows) if self._scope else None
         if self._carry:
@@ -100,6 +106,13 @@ class Pacer:
         if self.is_outer or not self._updates_per_window:
             what = "epochs" if self.is_outer else "training steps" if self.trains else "evaluation batches"
             timeline.note_skipped(what, count)
+
+    def _confirm_counters(self, sizes: Sizes) -> None:
+        """A count that is kept by some iterator around the one that skipped stays behind, and its test is missed."""
+        expected, self._expected = self._expected, {}
+        for name, value in expected.items():
+            if name in sizes and (sizes[name] - value) * (self._changes or {})[name] < 0:
+                events.doubt(f"The loop's counter `{name}` could not be moved on over skipped steps. Use --full.")
 
     def _is_boundary(self) -> bool:
         used_the_gpu, self._launches = driver.launches() != self._launches, driver.launches()

@@ -57,6 +57,8 @@ class Scope:
         self._reset = {ast.unparse(target) for node in resets for target in node.targets}
         tested = (part for test in self._conditions for part in ast.walk(test) if syntax.is_place(part))
         self._watched = self._carried | set(map(ast.unparse, tested))
+        targets = ast.walk(loop.target) if isinstance(loop, ast.For) else ()
+        self.tested_targets = {node.id for node in targets if isinstance(node, ast.Name)} & self._watched
         self._named = {ast.unparse(node) for node in nodes if syntax.is_place(node)} - self._carried
 
     @property
