@@ -37,11 +37,6 @@ def level() -> Level:
     )
 
 
-def retries() -> int:
-    """How often the card refused a segment, and the allocator had to empty its cache and ask again."""
-    return int(_read_stats(0)["num_alloc_retries"])
-
-
 def _peaks(stats: dict[str, Any]) -> Iterator[tuple[tuple[str, str], dict[str, int]]]:
     for name, pools in stats.items():
         if isinstance(pools, dict):

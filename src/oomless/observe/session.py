@@ -56,7 +56,6 @@ def summary() -> dict[str, Any] | None:
     return {
         "peaks": timeline.peaks,
         "census": timeline.owners_at_peak,
-        "retries": allocator.retries(),
         "updates_run": timeline.tally.updates,
         "backwards": timeline.tally.backwards,
         "launches": driver.launches(),

@@ -7,7 +7,6 @@ from oomless.child.plan import PLAN
 from oomless.observe import allocator, lengths, timeline
 from oomless.observe.loops import feeds, loaders
 
-_MIXED_BATCHES = 12  # of unequal size are run in their own order, which is what fragments the allocator's cache
 _STREAM_BATCHES = 2  # the one fetched ahead, then the largest
 _LEADING_MICRO_STEPS = 3
 
@@ -44,7 +43,7 @@ class Supply:
             feed.queue([probe for probe in probes if horizon is None or (probe.position or 0) >= feed.position])
             self.wants_probes, self._is_probing = False, True
         self._is_probing = self._is_probing and bool(feed.probes or any(self._fetched))
-        return self._is_probing or (feed.is_varied and self._taken < _MIXED_BATCHES)
+        return self._is_probing or (feed.is_varied and self._taken < feeds.MIXED_BATCHES)
 
     def take(self, count: int) -> list[feeds.Probe | None]:
         self._taken += count

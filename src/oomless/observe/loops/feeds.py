@@ -13,6 +13,7 @@ from torch.utils import data
 from oomless.observe import lengths
 
 _MOST_ROWS = 2_000_000  # of an epoch's order that are drawn; later positions repeat these
+MIXED_BATCHES = 12  # of unequal size are run in their own order, which is what fragments the allocator's cache
 fetches = 0  # of batches, from all loaders
 _waiting: "weakref.WeakSet[Feed]" = weakref.WeakSet()
 

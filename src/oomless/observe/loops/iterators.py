@@ -1,5 +1,6 @@
 """Iterators that hand a loop only the iterations that its pacer wants."""
 
+import inspect
 import itertools
 import re
 import sys
@@ -21,7 +22,7 @@ def consumer() -> FrameType:
     """The frame that is taking items: the first that is neither ours nor a library's generator, such as tqdm's."""
     frame = sys._getframe(1)
     while frame.f_back is not None:
-        is_relay = frame.f_code.co_flags & 0x20 and not user_code.is_users(frame)  # CO_GENERATOR
+        is_relay = frame.f_code.co_flags & inspect.CO_GENERATOR and not user_code.is_users(frame)
         if not is_relay and not frame.f_globals.get("__name__", "").startswith("oomless.observe"):
             break
         frame = frame.f_back

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import inspect
 import opcode
 import weakref
 from collections.abc import Callable
@@ -18,7 +19,6 @@ from oomless.observe import timeline
 from oomless.observe.loops import feeds, iterators, pacer, scope, syntax
 from oomless.observe.loops.streams import Stream
 
-_MIXED_BATCHES = 12  # of unequal size are run in their own order, which is what fragments the allocator's cache
 _RESIZED_BATCHES = 60
 _COMBINERS = {"zip", "cycle", "islice", "chain", "zip_longest", "next"}
 
@@ -94,7 +94,7 @@ class Batches:
             self.feed.queue(self._probes)
 
     def _skip(self, frame: FrameType, pace: pacer.Pacer) -> None:
-        if 0 < self.position <= _MIXED_BATCHES:
+        if 0 < self.position <= feeds.MIXED_BATCHES:
             self._shapes.add(tuple(timeline.input_shapes))
         count = pace.propose(frame, self.position, self._must_run)
         if self.stream is not None:
@@ -113,13 +113,14 @@ class Batches:
         if self._probes is None:
             self._probes = self.feed.worst()
         stops = [(self.total or 0) - 2 if probe.position is None else probe.position for probe in self._probes]
-        is_mixing = self.feed.is_varied and self.position < _MIXED_BATCHES and timeline.tally.updates < _MIXED_BATCHES
-        # Rows are alike, yet batches are not: the script resizes or crops them, and only running shows by how much.
-        if not self.feed.is_varied and len(self._shapes) > 1 and self.pace is not None and self.pace.trains:
-            events.caveat(f"The script changes the size of its batches itself. The first {_RESIZED_BATCHES} were run.")
-            is_mixing = max(self.position, timeline.tally.updates) < _RESIZED_BATCHES
         if self.pace is None or not self.pace.trains:
             return stops
+        mixed_batches = feeds.MIXED_BATCHES if self.feed.is_varied else 0
+        # Rows are alike, yet batches are not: the script resizes or crops them, and only running shows by how much.
+        if not self.feed.is_varied and len(self._shapes) > 1:
+            events.caveat(f"The script changes the size of its batches itself. The first {_RESIZED_BATCHES} were run.")
+            mixed_batches = _RESIZED_BATCHES
+        is_mixing = max(self.position, timeline.tally.updates) < mixed_batches
         # The batch after a long one finds that one's outputs still alive.
         return [*stops, *(stop + 1 for stop in stops), *[self.position] * is_mixing]
 
@@ -148,7 +149,7 @@ def _instruction(frame: FrameType) -> str:
 def _pacer_for(frame: FrameType, total: int | None) -> pacer.Pacer | None:
     """Batches can be skipped only under a `for` statement of the user's that takes from this loader alone."""
     loop = scope.loop_at(frame)
-    is_generator = frame.f_code.co_flags & 0x20
+    is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
     if not isinstance(loop, ast.For) or is_generator or _instruction(frame) != "FOR_ITER":
         return None
     if any(syntax.called_name(node) in _COMBINERS for node in ast.walk(loop.iter)):
