@@ -34,6 +34,28 @@ def test_flash_attention_is_rehearsed_from_a_config_alone(project):
     assert [path.name for path in (project.folder / "llama").iterdir()] == ["config.json"]
 
 
+def test_modernbert_finds_what_it_imports_of_flash_attention(project):
+    """On transformers 4.57 that includes the rotary embeddings."""
+    script = """
+        from oomless.child.integrations.missing_packages import provide
+        provide("flash_attn")
+        import torch, transformers
+        from flash_attn.layers.rotary import RotaryEmbedding, apply_rotary_emb
+        from flash_attn.ops.triton.rotary import apply_rotary
+        config = transformers.ModernBertConfig(num_hidden_layers=2, reference_compile=False)
+        model = transformers.AutoModel.from_config(config, attn_implementation="flash_attention_2", dtype="bfloat16")
+        tokens = torch.ones(2, 512, dtype=torch.int64, device="cuda")
+        model.cuda()(tokens, attention_mask=tokens).last_hidden_state.sum().backward()
+
+        qkv = torch.empty(2, 4096, 3, 4, 64, device="cuda")
+        before, rotary = torch.cuda.memory_allocated(), RotaryEmbedding(64)
+        assert rotary(qkv) is qkv and apply_rotary(qkv, None, None, inplace=True) is qkv
+        assert torch.cuda.memory_allocated() - before == 2 * 4096 * 32 * 4
+        assert apply_rotary_emb(qkv, None, None).data_ptr() != qkv.data_ptr()
+    """
+    project.rehearse(script, gpu="l4").fits()
+
+
 def test_folder_without_weights_is_loaded_like_one_with_them(project):
     project.write("bare/config.json", json.dumps(CONFIG))
     project.write("bare/model.safetensors", "version https://git-lfs.github.com/spec/v1\n")

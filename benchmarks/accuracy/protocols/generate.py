@@ -24,6 +24,8 @@ if is_greedy:
         model(**inputs)
     note(forward_allocated=torch.cuda.max_memory_allocated(), forward_reserved=torch.cuda.max_memory_reserved())
     start_afresh()
+if not hasattr(model.config, "get_text_config"):  # transformers 4.35, which oomless does not support
+    type(model.config).get_text_config = lambda config, decoder: config
 sampling = {} if is_greedy else {"do_sample": True, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 model.generate(**inputs, max_new_tokens=row.new_tokens, pad_token_id=0, **sampling)
 note_peaks()

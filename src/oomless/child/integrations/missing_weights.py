@@ -90,7 +90,8 @@ def _build_for_transformers(cls: Any, folder: Path, /, *model_args: Any, **optio
 def follow_transformers(modeling_utils: Any) -> MissingWeights:
     weights = MissingWeights(_build_for_transformers)
 
-    @around(modeling_utils, "_get_resolved_checkpoint_files")
+    # Where that name is missing, a folder without weights is the script's error, as in the real run.
+    @around(modeling_utils, "_get_resolved_checkpoint_files", optional=True)
     def resolve(original: Any, *args: Any, **kwargs: Any) -> Any:
         return ([checkpoint], None) if (checkpoint := weights.take_checkpoint()) else original(*args, **kwargs)
 

@@ -19,7 +19,8 @@ def _forget_what_is_installed() -> None:
 
 
 def install(module: Any) -> None:
-    @around(module.PreTrainedModel, "_check_and_adjust_attn_implementation")
+    # Where that name is missing, the script stops for want of the package and is rehearsed again with the stand-in.
+    @around(module.PreTrainedModel, "_check_and_adjust_attn_implementation", optional=True)
     def choose(original: Any, model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> Any:
         if str(attn_implementation).endswith("flash_attention_2") and missing_packages.provide("flash_attn"):
             _forget_what_is_installed()

@@ -27,7 +27,17 @@ class _Package:
 
 _PACKAGES = {
     "flash_attn": _Package(
-        distribution="flash-attn", version="2.8.3", submodules=("flash_attn_interface", "bert_padding")
+        distribution="flash-attn",
+        version="2.8.3",
+        submodules=(
+            "flash_attn_interface",
+            "bert_padding",
+            "layers",
+            "layers.rotary",
+            "ops",
+            "ops.triton",
+            "ops.triton.rotary",
+        ),
     ),
     "xformers": _Package(
         distribution="xformers", version="0.0.32", submodules=("ops", "ops.fmha", "ops.fmha.attn_bias")

@@ -1,4 +1,4 @@
-"""flash-attn's attention and padding functions.
+"""flash-attn's attention, padding and rotary embeddings.
 
 PyTorch carries a copy of FlashAttention 2, whose host code makes the same allocations and the same checks of the card
 and the types. Masks, windows and scales change no allocation, and are not handed on.
@@ -15,8 +15,11 @@ from torch.nn.functional import pad
 from oomless.runtime.hooks.patching import relay
 
 __all__ = [
+    "RotaryEmbedding",
     "_wrapped_flash_attn_backward",
     "_wrapped_flash_attn_forward",
+    "apply_rotary",
+    "apply_rotary_emb",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
@@ -155,3 +158,32 @@ def unpad_input(hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tens
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     padded = hidden_states.new_zeros(batch * seqlen, *hidden_states.shape[1:])
     return padded.index_put_((indices,), hidden_states).unflatten(0, (batch, seqlen))
+
+
+def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor, *args: Any, inplace: bool = False, **options: Any) -> Tensor:
+    return x if inplace else torch.empty_like(x)
+
+
+def apply_rotary_emb(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, inplace: bool = False, *args: Any, **options: Any
+) -> Tensor:
+    """Like a change of sign, it makes one tensor in each direction and keeps none for backward."""
+    return x if inplace else -x
+
+
+class RotaryEmbedding(torch.nn.Module):
+    """It turns queries and keys in place, so only its two tables take memory."""
+
+    def __init__(self, dim: int, base: float = 10000.0, *args: Any, **options: Any) -> None:
+        super().__init__()
+        self.dim, self.base, self.scale_base = dim, base, options.get("scale_base")
+        self._cos_cached = self._sin_cached = torch.empty(0, device="cpu")
+
+    def _update_cos_sin_cache(self, seqlen: int, device: Any = None, dtype: torch.dtype | None = None) -> None:
+        if seqlen > len(self._cos_cached) or (device, dtype) != (self._cos_cached.device, self._cos_cached.dtype):
+            tables = (torch.empty(seqlen, self.dim // 2, device=device, dtype=dtype) for _ in range(2))
+            self._cos_cached, self._sin_cached = tables
+
+    def forward(self, qkv: Tensor, kv: Tensor | None = None, *args: Any, **options: Any) -> Any:
+        self._update_cos_sin_cache(options.get("max_seqlen") or qkv.shape[1], qkv.device, qkv.dtype)
+        return qkv if kv is None else (qkv, kv)
