@@ -37,16 +37,14 @@ def test_flash_attention_is_rehearsed_from_a_config_alone(project):
 def test_modernbert_finds_what_it_imports_of_flash_attention(project):
     """On transformers 4.57 that includes the rotary embeddings."""
     script = """
-        from oomless.child.integrations.missing_packages import provide
-        provide("flash_attn")
         import torch, transformers
-        from flash_attn.layers.rotary import RotaryEmbedding, apply_rotary_emb
-        from flash_attn.ops.triton.rotary import apply_rotary
         config = transformers.ModernBertConfig(num_hidden_layers=2, reference_compile=False)
         model = transformers.AutoModel.from_config(config, attn_implementation="flash_attention_2", dtype="bfloat16")
         tokens = torch.ones(2, 512, dtype=torch.int64, device="cuda")
         model.cuda()(tokens, attention_mask=tokens).last_hidden_state.sum().backward()
 
+        from flash_attn.layers.rotary import RotaryEmbedding, apply_rotary_emb
+        from flash_attn.ops.triton.rotary import apply_rotary
         qkv = torch.empty(2, 4096, 3, 4, 64, device="cuda")
         before, rotary = torch.cuda.memory_allocated(), RotaryEmbedding(64)
         assert rotary(qkv) is qkv and apply_rotary(qkv, None, None, inplace=True) is qkv

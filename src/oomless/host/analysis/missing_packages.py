@@ -39,7 +39,7 @@ def way_out(request: Request, transcript: Transcript) -> str | None:
         if request.sandbox == "off":
             return f"{wanted[0]} is not installed. To use its stand-in, set {stand_ins.VARIABLE}={wanted[0]}."
         return (
-            f"The stand-in for {wanted[0]} has attention alone, and the script needs more of that package. "
+            f"The stand-in for {wanted[0]} has only a part of that package, and the script needs more. "
             f"Install it in {request.python}, or name a Python that has it with --python."
         )
     if named is None and not (crash.type in _IMPORT_ERRORS and "install" in crash.message.lower()):

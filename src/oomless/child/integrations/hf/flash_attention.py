@@ -1,5 +1,6 @@
 """A model that asks for FlashAttention 2 gets the stand-in at once, before transformers looks for it on the Hub."""
 
+import inspect
 from typing import Any
 
 from oomless.child.integrations import missing_packages
@@ -23,5 +24,8 @@ def install(module: Any) -> None:
     @around(module.PreTrainedModel, "_check_and_adjust_attn_implementation", optional=True)
     def choose(original: Any, model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> Any:
         if str(attn_implementation).endswith("flash_attention_2") and missing_packages.provide("flash_attn"):
+            if hasattr(inspect.getmodule(type(model)), "is_flash_attn_2_available"):
+                # That module looked for it on being imported. This error brings the stand-in from the start.
+                raise ImportError("flash_attn is not installed")
             _forget_what_is_installed()
         return original(model, attn_implementation, *args, **kwargs)
