@@ -19,8 +19,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--grade", choices=["A", "B"], default="AB", help="only the rows of this grade")
     parser.add_argument("--stack", choices=[*stacks.STACKS, stacks.CURRENT], help="in place of each row's own versions")
     parser.add_argument("--show", action="store_true", help="rehearse nothing: print what results.json holds")
-    default = Path("~/.cache/oomless-accuracy").expanduser()
-    parser.add_argument("--work", type=Path, default=default, help="for environments and outcomes (%(default)s)")
+    parser.add_argument("--work", type=Path, default=stacks.WORK, help="for environments and outcomes (%(default)s)")
     return parser.parse_args()
 
 

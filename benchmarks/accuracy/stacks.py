@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+WORK = Path("~/.cache/oomless-accuracy").expanduser()
 CURRENT = "current"  # the environment that runs the benchmark
 # By the transformers of the rows: the stack whose torch is borrowed, which saves 6 GB, and what is installed over it.
 # The rows of 4.x, 5.8.1 and 5.12.1 were measured on a torch from 2.1 to 2.8, which is too old to be rehearsed.

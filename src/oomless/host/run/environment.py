@@ -112,6 +112,8 @@ def prepare(request: Request, scratch: Path, events: Path) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": "lo",
         "TP_SOCKET_IFNAME": "lo",
         "PYTHONUNBUFFERED": "1",
+        # Values are computed in short bursts. Threads that spin between them take the cores of a shared machine.
+        "OMP_WAIT_POLICY": base.get("OMP_WAIT_POLICY", "PASSIVE"),
         "MPLBACKEND": "Agg",  # a plot must not wait for its window to be closed
         "USE_HUB_KERNELS": base.get("USE_HUB_KERNELS", "NO"),
         "OOMLESS_GPU_HAS_ANY_NUMBER": str(int(request.gpus == 1)),
