@@ -50,6 +50,28 @@ LATE_CHANGES = {
         while time.time() - start < 7200:
             step(TOO_LONG if 3000 < time.time() - start < 3001 else 16)
     """,
+    "the fifth time that a timer fires": """
+        from datetime import datetime
+        last, fired = datetime.now(), 0
+        for _ in range(3_000_000):
+            step()
+            if (datetime.now() - last).total_seconds() > 1800:
+                last, fired = datetime.now(), fired + 1
+                step(TOO_LONG if fired == 5 else 16)
+    """,
+    "a schedule in JSON": """
+        import json
+        schedule = json.loads(f'{{"0": 16, "40000": 32, "150000": {TOO_LONG}, "150001": 16}}')
+        for number in range(200_000):
+            key = str(number)
+            length = schedule.get(key) or length
+            step(length)
+    """,
+    "an epoch's name": """
+        for epoch in range(300):
+            for _ in range(1000):
+                step(TOO_LONG if f"epoch_{epoch}" in ("epoch_140", "last") else 16)
+    """,
     "a counter in a NumPy array": """
         import numpy
         seen = numpy.zeros(2, dtype=int)
@@ -163,3 +185,70 @@ def test_run_without_epochs_fails_in_none(project):
         """,
     )
     assert (outcome.failure["step"], outcome.failure["epoch"]) == (2001, None)
+
+
+def test_cache_that_has_filled_is_skipped_through(project):
+    script = """
+        cache = {}
+        for number in range(200_000):
+            if (key := number % 50) not in cache:
+                cache[key] = torch.zeros(key + 1, device="cuda")
+            step()
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 300
+
+
+SLOW_STREAM = """
+    def slowly(length):
+        time.sleep(0.001)
+        return torch.ones(length, dtype=torch.long)
+    def batches():
+        {}
+    for batch in batches():
+        step(batch)
+"""
+SHORT_READING = """
+    from oomless.child.fastforward import sources
+    sources._READING_SECONDS = 0.2
+"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for length in (16, 32, TOO_LONG, 16):\n            for _ in range(50_000): yield slowly(length)",
+        "n = 0\n        while (n := n + 1) < 400_000: yield slowly(TOO_LONG if 300_000 < n < 320_000 else 16)",
+    ],
+    ids=["stages", "a counter"],
+)
+def test_late_stage_of_a_stream_that_is_too_long_to_read_is_found(project, body):
+    assert project.rehearse(SETUP, SHORT_READING, SLOW_STREAM.format(body)).verdict == "out_of_memory"
+
+
+def test_sampling_a_stream_fails_no_script_whose_index_wraps(project):
+    script = """
+        def batches(at=0):
+            while True:
+                time.sleep(0.001)
+                yield torch.ones([16, 16][at // 20_000], dtype=torch.long)
+                at = 0 if at == 39_999 else at + 1
+        for _, batch in zip(range(100_000), batches()):
+            step(batch)
+    """
+    project.rehearse(SETUP, SHORT_READING, script).fits()
+
+
+def test_trainer_runs_few_batches_of_many_epochs(project):
+    script = """
+        import torch, transformers
+        config = transformers.BertConfig(num_hidden_layers=4, hidden_size=48, vocab_size=100)
+        model, calls = transformers.BertForSequenceClassification(config), open("calls.txt", "w")
+        model.register_forward_pre_hook(lambda *_: print(file=calls, flush=True))
+        rows = [{"input_ids": torch.ones(8, dtype=torch.long), "labels": 0}] * 1001
+        arguments = transformers.TrainingArguments(
+            "out", gradient_accumulation_steps=4, eval_strategy="epoch", logging_steps=10, report_to=[]
+        )
+        transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows).train()
+        assert len(open("calls.txt").read()) < 80, len(open("calls.txt").read())
+    """
+    project.rehearse(script).fits()

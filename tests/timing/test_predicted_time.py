@@ -74,9 +74,9 @@ def test_a_trainers_skipped_steps_add_up_to_the_full_run(project):
     project.write("train.py", TRAINER)
     fast, full = project.check("train.py", gpu="t4").fits().report, time_of(project, "--full", "train.py", gpu="t4")
     assert fast["skipped"]
-    # The full run has the long row once in 50 batches, and a batch with it costs as much as eight others.
-    for figure in ("total_seconds", "step_seconds"):
-        assert fast["time"][figure] == pytest.approx(full[figure], rel=0.15)
+    assert fast["time"]["total_seconds"] == pytest.approx(full["total_seconds"], rel=0.05)
+    # A step's time is that of a usual one. The long row, once in 50 batches, costs as much as eight of them.
+    assert 0.85 < fast["time"]["step_seconds"] / full["step_seconds"] < 1
 
 
 def test_the_terminal_gives_the_time_and_what_it_leaves_out(project):

@@ -10,6 +10,7 @@ from typing import Any
 
 from oomless.child.fastforward import paths
 from oomless.child.fastforward.paths import Path, Quantity, Values
+from oomless.child.fastforward.state import Kind
 from oomless.child.fastforward.traced import Site
 
 _MOST_SECONDS = 5.0  # of one forecast; the loop then lands, and another follows
@@ -42,6 +43,15 @@ def _for_arrays() -> dict[str, Any]:
     return names | {"int": numpy.trunc, "round": numpy.round, "among": lambda v, others: numpy.isin(v, list(others))}
 
 
+def _followed(path: Path, live: set[int]) -> dict[int, str]:
+    """What no test reads matters only if it counts. A rate or a mean is made anew in the next real step."""
+    return {
+        name: formula
+        for name, formula in path.formulas.items()
+        if name in live or not any(sign in formula for sign in (" / ", "**", "log", "sqrt"))
+    }
+
+
 class _Program:
     """A path as a function that changes the variables if its tests hold, and says whether they did."""
 
@@ -51,12 +61,7 @@ class _Program:
         choices = {site: formula for site, formula in run.quantities.items() if quantities[site].is_choice}
         self.amounts = [(s, paths.compiled(f)) for s, f in run.quantities.items() if s not in choices]
         self._tests = [*path.conditions, *(f"among({f}, {quantities[s].seen!r})" for s, f in choices.items())]
-        # What no test reads matters only if it counts. A rate or a mean is made anew in the next real step.
-        self.formulas = {
-            name: formula
-            for name, formula in path.formulas.items()
-            if name in live or not any(sign in formula for sign in (" / ", "**", "log", "sqrt"))
-        }
+        self.formulas = _followed(path, live)
         self._tests += [
             f"({self.formulas[name]}) <= {most!r}" for name, most in bounds.items() if name in self.formulas
         ]
@@ -93,6 +98,11 @@ class Forecast:
         self._known, self._quantities, self._head, self._arrival = known, quantities, head, arrival
         self._vector: set[int] = set()  # the variables that a leap follows
         self.live = paths.live_names(path for some in known.values() for path in some)
+
+    def left_stale(self, path: Path) -> set[int]:
+        """Return the numbers that the path changes, and a jump does not."""
+        numbers = {name for name, change in path.runs[-1].changes.items() if change.kind is Kind.NUMBER}
+        return numbers - _followed(path, self.live).keys()
 
     def run(self, start: Values, bounds: Values, most: float = math.inf, steady: int | None = None) -> Outlook:
         """Go on for `most` iterations, with no variable above its bound, and `steady` no higher at any landing."""

@@ -28,19 +28,19 @@ _OVER_NAMES = ("dict_", "odict_", "set_iterator")  # loops over the layers of a 
 _REFERENCES_OF_A_TEMPORARY = (lambda items, *default: sys.getrefcount(items))(iter(()))
 
 
-def _leaves(iterator: Any) -> list[Any]:
+def leaves(iterator: Any) -> list[Any]:
     """Return the iterators at the bottom of one that only numbers, joins or counts their items."""
     frame = iterator.gi_frame if type(iterator) is types.GeneratorType else None
     is_progress_bar = frame is not None and is_bystander(frame.f_globals.get("__name__"))
     inner = state.inner_iterators(iterator) if type(iterator) in state.WRAPPERS or is_progress_bar else []
-    return [leaf for part in inner for leaf in _leaves(part)] or [iterator]
+    return [leaf for part in inner for leaf in leaves(part)] or [iterator]
 
 
 def _left(iterator: Any) -> int | None:
-    leaves = _leaves(iterator)
+    bottom = leaves(iterator)
     is_plain = type(iterator) not in (itertools.cycle, itertools.chain, itertools.islice)
-    if is_plain and all(type(leaf) in state.COUNTDOWNS for leaf in leaves):
-        return min(map(operator.length_hint, leaves))
+    if is_plain and all(type(leaf) in state.COUNTDOWNS for leaf in bottom):
+        return min(map(operator.length_hint, bottom))
     return None
 
 
@@ -59,9 +59,9 @@ class Cursor(Followed):
         self._lines: dict[tuple[int, ...], tuple[int, int]] = {}
         self._latest: dict[tuple[int, ...], tuple[int, int]] = {}  # the position and the number
         self._stream: Stream | None = None
-        leaves = _leaves(items)
-        counts = all(type(leaf) in (state.COUNTDOWNS[0], itertools.count, itertools.repeat) for leaf in leaves)
-        if not counts and not any(type(leaf) is Batches for leaf in leaves):
+        bottom = leaves(items)
+        counts = all(type(leaf) in (state.COUNTDOWNS[0], itertools.count, itertools.repeat) for leaf in bottom)
+        if not counts and not any(type(leaf) is Batches for leaf in bottom):
             is_stored = self._left is not None and type(items) is not map
             self._stream = Stream(loops.data_at(site), items, self._total, keeps_all=is_stored)
             self._stream.begin_at(position)
@@ -284,7 +284,7 @@ class Loops:
         if not is_use or not hasattr(type(items), "__next__"):
             return None
         left = _left(items)
-        is_over_names = any(type(leaf).__name__.startswith(_OVER_NAMES) for leaf in _leaves(items))
+        is_over_names = any(type(leaf).__name__.startswith(_OVER_NAMES) for leaf in leaves(items))
         is_in_while = any(outer.slot is None for outer in stack.loops_around(frame))  # whose turns this one tells
         if not has_inner and not is_in_while and (is_over_names or (left is not None and left < _FEWEST_LEFT)):
             return None

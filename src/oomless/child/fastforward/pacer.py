@@ -1,10 +1,8 @@
 """At the head of a loop: how many iterations can be skipped, and the jump over them."""
 
 import collections
-import contextlib
-import itertools
+import gc
 import math
-import operator
 import traceback
 import weakref
 from collections.abc import Hashable
@@ -12,23 +10,22 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-import torch
-
 from oomless.child.device import driver, ram
-from oomless.child.fastforward import extents, files, growth, lockstep, stack, state
+from oomless.child.fastforward import extents, files, growth, lockstep
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Forecast, Landing, Outlook
 from oomless.child.fastforward.hidden import hidden_counters
 from oomless.child.fastforward.loops import Loop, Loops
+from oomless.child.fastforward.moving import move
 from oomless.child.fastforward.paths import Path, Values
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.sources import UNKNOWN_TOTAL, Source
-from oomless.child.fastforward.state import Kind, Reading, Snapshot
+from oomless.child.fastforward.state import Kind, Snapshot
 from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.tables import Lookups, tables
 from oomless.child.fastforward.traced import plain, tape
-from oomless.child.script import user_code
+from oomless.child.script import syntax, user_code
 from oomless.child.tracking.tracker import allocator, inventory, modules, timeline
 from oomless.protocol.channel import channel
 from oomless.protocol.events.process import OwnFault
@@ -114,12 +111,17 @@ class Pacer:
             for part in (scalars, self._recorder, files):
                 part.install()
         number, tape.turn = tape.turn, 0
+        is_collecting = gc.isenabled()
+        gc.disable()  # a snapshot's many objects would bring collections that the real run does not have
         try:
             self._steer(running, depth, frames, number)
         except Exception:
             self._has_given_up = True
             self._recorder.rest()
             channel.emit(OwnFault(traceback.format_exc()))
+        finally:
+            if is_collecting:
+                gc.enable()
 
     def _steer(self, running: list[Loop], depth: int, frames: list[FrameType], number: int) -> None:
         loop, recorder = running[depth], self._recorder
@@ -193,7 +195,7 @@ class Pacer:
                     if path.is_settled and path.era == recorder.era and waiting.isdisjoint(path.runs[-1].draws)
                     if not path.is_local or at == head
                 ]
-                known[at].sort(key=lambda path: -len(path.runs[-1].tests))
+                known[at].sort(key=lambda path: (path.is_disused, -len(path.runs[-1].tests)))
                 pending += [path.target for path in known[at] if path.depth > place.depth]
         return Forecast(known, recorder.quantities, head, place.arrival)
 
@@ -229,22 +231,31 @@ class Pacer:
         most = min(most, limit, self._limit_for_sizes(place, outlook, is_growing))
         if most < outlook.covered or (steady and far.values[blocks] > place.values[blocks]):
             outlook = forecast.run(place.values, bounds, most, steady)
-        is_worthwhile = outlook.landings and self._is_worthwhile(place, outlook.landings[-1])
+        is_worthwhile = outlook.landings and self._is_worthwhile(place, outlook.landings[-1].iterations)
         if is_worthwhile and self._bound_by_data(place, sources, outlook.landings[-1], bounds):
             outlook = forecast.run(place.values, bounds, most, steady)
-        # A step or two are run before the stop. They make anew whatever the script derives from its counters.
-        is_last = loop.cursor is None or outlook.is_at_end or outlook.covered == loop.cursor.left
-        lead = int(is_last) if loop.is_over_epochs else 2 if is_growing else 1
+        lead = self._lead(place, outlook, forecast, is_growing)
         landing = next((each for each in reversed(outlook.landings) if each.iterations <= outlook.covered - lead), None)
-        if landing is None or not self._is_worthwhile(place, landing):
-            notes.resting_until = notes.lookups.position + outlook.covered
+        if landing is None or not self._is_worthwhile(place, landing.iterations):
+            if not self._is_worthwhile(place, outlook.covered):  # or else a commoner path than this may jump
+                notes.resting_until = notes.lookups.position + outlook.covered
             draws.force(outlook.draws, 1)
             return None
         draws.force(outlook.draws, outlook.covered - landing.iterations + 1)
         return landing
 
-    def _is_worthwhile(self, place: _Place, landing: Landing) -> bool:
-        launches = landing.iterations * max(place.notes.turn_launches, 10)
+    def _lead(self, place: _Place, outlook: Outlook, forecast: Forecast, is_growing: bool) -> int:
+        """Return how many iterations to run before the stop. They make anew what the script derives from counters."""
+        loop, arrival = place.loop, place.arrival
+        if loop.is_over_epochs:
+            return int(loop.cursor is None or outlook.is_at_end or outlook.covered == loop.cursor.left)
+        if is_growing or loop.is_users or arrival.is_drifting:
+            return 1 + is_growing
+        stale = (name for path in outlook.last_turns for name in forecast.left_stale(path))
+        return int(any(syntax.is_named(self._recorder.names.keys(name)[-1:]) for name in stale))
+
+    def _is_worthwhile(self, place: _Place, iterations: int) -> bool:
+        launches = iterations * max(place.notes.turn_launches, 10)
         return launches >= (_CAREFUL_LAUNCHES if PLAN.careful else _WORTH_LAUNCHES)
 
     def _limit_for_sizes(self, place: _Place, outlook: Outlook, is_growing: bool) -> float:
@@ -340,7 +351,7 @@ class Pacer:
                 period = getattr(place.arrival.runs[-1].changes.get(name), "stride", period)
                 repeats[name] = growth.resize(reading.subject, round(after), max(period, 1)), round(after) - before
             elif reading.kind is Kind.NUMBER or after != before:  # reading ahead may have moved a collator's own count
-                _move(reading, after)
+                move(reading, after)
         host_bytes, witness = moved["ram"] - (ram.followed_bytes - followed_bytes), ram.latest and ram.latest()
         if repeats and host_bytes > 0 and witness is not None:
             ram.count(int(host_bytes), witness)
@@ -376,22 +387,6 @@ class Pacer:
         now = snapshot.readings[self._recorder.meters["clock"]]
         self._recorder.read_meters(snapshot)
         snapshot.readings[self._recorder.meters["clock"]] = now
-
-
-def _move(reading: Reading, value: Any) -> None:
-    whole = round(value) if math.isfinite(value) else value
-    if reading.kind is Kind.NUMBER and reading.place is not None:
-        reading.place.write(whole if isinstance(reading.value, int) and abs(whole - value) < 1e-6 else value)
-    elif reading.kind is Kind.SCALAR:
-        with torch.inference_mode(reading.subject.is_inference()):
-            reading.subject.fill_(value if reading.subject.is_floating_point() else whole)
-    elif reading.kind is Kind.LEFT:
-        collections.deque(itertools.islice(reading.subject, max(operator.length_hint(reading.subject) + whole, 0)), 0)
-    elif reading.kind is Kind.COUNT:
-        stack.field(reading.subject, state.WRAPPERS[type(reading.subject)] or 0).value = whole
-    elif reading.kind is Kind.AXIS and reading.place is not None and 0 < reading.value < whole:
-        with contextlib.suppress(torch.cuda.OutOfMemoryError), allocator.probing():
-            reading.place.write(growth.lengthened(reading.subject, reading.axis, whole))
 
 
 def _count(iterations: int, updates: int, passes: int) -> None:

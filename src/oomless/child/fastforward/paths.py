@@ -21,6 +21,7 @@ FUNCTIONS: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "among": lambda v
 FUNCTIONS |= {name: getattr(math, name) for name in ("floor", "ceil", "cos", "sin", "exp", "log", "sqrt")}
 _REMEMBERED_RUNS = 6
 _DRIFTING_RUNS = 3
+_DISUSED_TURNS = 32
 
 
 @functools.lru_cache(maxsize=4096)
@@ -114,12 +115,29 @@ class Run:
 
     tests: list[Test]
     changes: dict[int, Change]
+    values: Values  # at its end
     quantities: dict[Site, str]
     draws: dict[int, Callable[[], Any]]  # by variable: a way to draw it again
     models: list[int]  # that were called
     work_bytes: int  # all that was allocated
     launches: int
     is_data_varied: bool
+
+
+def _leave_out_returns(run: Run, last: Run, watched: set[int]) -> None:
+    """What another path has cleared away comes back, as a function's variables do in its first step. It is no rule."""
+    for name, change in list(run.changes.items()):
+        if change.kind is Kind.LENGTH or name in watched:
+            if name not in last.changes and change.after == last.values.get(name):
+                del run.changes[name]
+            elif change.before is None and name in last.changes and last.changes[name].before is not None:
+                run.changes[name] = last.changes[name]
+
+
+def _are_alike(earlier: list[Test], later: list[Test]) -> bool:
+    """A later test may name a variable that was taken for a constant before."""
+    pairs = zip(map(condition, earlier), map(condition, later), strict=False)
+    return len(earlier) == len(later) and all(one == other or names_in(one) < names_in(other) for one, other in pairs)
 
 
 class Path:
@@ -137,12 +155,16 @@ class Path:
         self.follows: set[Path | None] = set()
         # No test tells it from another path, as when a loop ends a step after its data. What came before it does.
         self.is_ambiguous = False
+        self.passed_over = 0  # turns since its latest run that went another way, with no test to say why
         self._surprises = 0
 
     def note(self, run: Run, watched: set[int]) -> bool:
         """Take in a run. Return whether it did more work than any before, and the data does not explain that."""
         last = self.runs[-1] if self.runs else None
         self.runs.append(run)
+        self.passed_over = 0
+        if last is not None:
+            _leave_out_returns(run, last, watched)
         is_larger = run.work_bytes > self.work_bytes * 1.01 and not run.is_data_varied
         is_surprise = last is not None and (
             is_larger or run.launches > max(r.launches for r in list(self.runs)[:-1]) * 1.2
@@ -151,7 +173,7 @@ class Path:
         self._surprises += is_surprise
         self.is_drifting = self._surprises >= _DRIFTING_RUNS
         self.is_settled = last is not None and last.models == run.models and (self.is_drifting or not is_surprise)
-        self.is_local = last is not None and list(map(condition, run.tests)) != list(map(condition, last.tests))
+        self.is_local = last is not None and not _are_alike(last.tests, run.tests)
         self.formulas = {}
         for name in {*run.changes, *(last.changes if last else ())}:
             kind = (run.changes.get(name) or last.changes[name]).kind  # type: ignore[union-attr]
@@ -159,12 +181,18 @@ class Path:
             if (formula := _formula(name, changes)) is not None and formula != f"v[{name}]":
                 self.formulas[name] = formula
             turns = [a.direction != b.direction for a, b in itertools.pairwise(changes)]
-            may_grow = kind is Kind.AXIS and changes[-1].stride > 0 and (changes[-1].is_joined or not changes[-1].axis)
+            has_only_risen = not changes[-1].axis and all(change.stride >= 0 for change in changes)
+            may_grow = kind is Kind.AXIS and changes[-1].stride > 0 and (changes[-1].is_joined or has_only_risen)
             if (may_grow or kind is Kind.LENGTH or name in watched) and turns and turns[-1] and sum(turns) < 3:
                 self.is_settled = False
             if kind is Kind.LEFT and changes[-1].before is None and len({c.after for c in changes}) > 1:
                 self.is_local = True
         return is_surprise
+
+    @property
+    def is_disused(self) -> bool:
+        """As the miss of a cache is, once that has filled."""
+        return self.passed_over >= _DISUSED_TURNS
 
     @property
     def conditions(self) -> list[str]:

@@ -15,18 +15,19 @@ from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.growth import Fillers
 from oomless.child.fastforward.hidden import hidden_counters
-from oomless.child.fastforward.loops import Loop, Loops
+from oomless.child.fastforward.loops import Loop, Loops, leaves
 from oomless.child.fastforward.paths import Change, Path, Quantity, Run, Values
 from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.sources import Source
-from oomless.child.fastforward.state import Kind, Reading, Snapshot
-from oomless.child.fastforward.traced import Site, Test, Traced, is_bystander, plain, tape, traced
+from oomless.child.fastforward.state import Flags, Kind, Reading, Snapshot
+from oomless.child.fastforward.traced import Site, Test, is_bystander, plain, tape, traced
 from oomless.child.script import syntax, user_code
 from oomless.child.tracking.tracker import allocator, inventory, timeline
 
 # The clock moves as on a fast card. It only has to bring what the script does by the time of day.
 _LAUNCH_SECONDS, _BYTES_PER_SECOND, _LEAST_SECONDS = 1e-5, 3e11, 5e-3
 _FEWEST_VALUES = 8
+_REMEMBERED_FLAGS = 16  # sets of them, for each path
 _QUANTITY_LAUNCHES = 20_000  # to spend on running each value of a quantity
 
 
@@ -55,7 +56,8 @@ def _gradients() -> int:
 
 def _may_be_tested(reading: Reading, keys: list[str]) -> bool:
     """Return whether paths may have tested this unseen. A library's losses, rates and logs steer no step."""
-    return (type(plain(reading.value)) is int and reading.kind is not Kind.LENGTH) or syntax.is_named(keys[-1:])
+    is_counter = type(reading.value) is int and reading.kind is not Kind.LENGTH
+    return reading.kind is not Kind.AXIS and (is_counter or syntax.is_named(keys[-1:]))
 
 
 class Recorder:
@@ -72,11 +74,15 @@ class Recorder:
         self.growing: set[int] = set()
         self.models: list[int] = []  # called in this turn
         self._latest: Values = {}  # of all that was ever read
-        self._flags: dict[Path, set[int]] = collections.defaultdict(set)
+        self._in_reach: set[int] = set()  # at the latest head
+        self._flags: dict[Path, collections.deque[Flags]] = collections.defaultdict(  # that it has ended with
+            lambda: collections.deque(maxlen=_REMEMBERED_FLAGS)
+        )
+        self._flips: dict[Hashable, int] = {}  # the era that each began
         self._joins: set[tuple[int, int, int]] = set()  # in this turn: an axis, and its size before and after `cat`
         self._turn: _Turn | None = None
         self._arrival: Path | None = None
-        self._countdowns: list[int] = []
+        self._countdowns: dict[int, int] = {}  # the id of each built-in iterator, by its variable
         draws.name_of = lambda site: self.names.of(0, ("draw", site))
 
     def install(self) -> None:
@@ -131,17 +137,18 @@ class Recorder:
     def end_turn(self, head: Hashable, running: list[Loop], depth: int, snapshot: Snapshot, number: int) -> Path | None:
         """Return the path that has led here, in the tape's turn of this number."""
         turn, path = self._turn, None
-        is_new = self._find_variables(snapshot)
+        found = self._find_variables(snapshot)
         if turn is not None:
             launches, work_bytes = driver.launches() - turn.launches, _work_bytes() - turn.work_bytes
             seconds = launches * _LAUNCH_SECONDS + work_bytes / _BYTES_PER_SECOND
             snapshot.readings[self.meters["clock"]].value = clock.now(round(max(seconds, _LEAST_SECONDS), 3))
-            changes = self._changes(turn, snapshot, number)
+            changes = self._changes(turn, found, snapshot, number)
             values = turn.values | draws.values
-            tests = [test for test in tape.tests if paths.holds(test, values)] + self._limits(turn, changes, snapshot)
+            tests = [test for test in tape.tests if paths.holds(test, values)] + self._limits(turn, changes, running)
             run = Run(
                 tests=tests,
                 changes=changes,
+                values=self.values(snapshot),
                 quantities=self._quantities(launches),
                 draws=draws.samplers(),
                 models=self.models,
@@ -154,14 +161,14 @@ class Recorder:
             path = self.known[turn.head].setdefault(key, Path(head, kept, depth))
             path.follows.add(self._arrival)
             for other in self.known[turn.head].values():
-                if other.runs and (other.target, other.depth) != (head, kept) and not other.excludes(tests):
-                    other.is_ambiguous = path.is_ambiguous = True
+                if other.runs and not other.excludes(tests):
+                    other.passed_over += 1
+                    if (other.target, other.depth) != (head, kept):
+                        other.is_ambiguous = path.is_ambiguous = True
             is_surprise = path.note(run, {self.meters["blocks"]})
             for site in run.quantities if path.is_drifting else ():  # it is a size, and not an index
                 self.quantities[site].most_values = _FEWEST_VALUES
-            flags, seen = hash(frozenset(snapshot.flags)), self._flags[path]
-            self.era += (is_surprise and not path.is_drifting) or bool(seen and flags not in seen)
-            seen.add(flags)
+            self.era += self._has_flipped(path, snapshot.flags) or (is_surprise and not path.is_drifting)
             path.era, path.is_settled = self.era, path.is_settled and not tape.is_full
             self.growing.update(
                 name
@@ -169,29 +176,45 @@ class Recorder:
                 if change.kind is Kind.LENGTH and path.formulas.get(name, "").startswith("v[") and change.stride > 0
                 if len(path.runs) > 1
             )
-        self.era += is_new  # the paths so far were run without its tests being seen
+        # The paths so far were run without a new variable's tests being seen.
+        self.era += any(_may_be_tested(snapshot.readings[name], self.names.keys(name)) for name in found)
+        self._in_reach = set(snapshot.readings)
         self._arrival = path
         return path
 
-    def _find_variables(self, snapshot: Snapshot) -> bool:
-        is_new = False
+    def _has_flipped(self, path: Path, flags: Flags) -> bool:
+        """Return whether a flag differs from the path's earlier runs, and no other path has shown that since."""
+        seen = self._flags[path]
+        if any(not state.flips(each, flags) for each in reversed(seen)):
+            return False
+        flips = state.flips(seen[-1], flags) if seen else set()
+        seen.append(flags)
+        news = [flip for flip in flips if self._flips.get(flip, -1) <= path.era]
+        self._flips |= dict.fromkeys(news, self.era + 1)
+        return bool(news)
+
+    def _find_variables(self, snapshot: Snapshot) -> Values:
+        """Return those that have changed untraced, each with its value at the last head if it was in reach there."""
+        found = {}
         own = {id(vars(holder)) for holder in snapshot.followed.values()}
         for name, reading in snapshot.readings.items():
-            value = plain(reading.value)
             if name not in self.variables:
+                value = plain(reading.value)
                 is_ours = reading.place is not None and id(reading.place.holder) in own
-                if is_ours or reading.kind in (Kind.LEFT, Kind.COUNT) or isinstance(reading.value, Traced):
+                if is_ours or reading.kind in (Kind.LEFT, Kind.COUNT) or value is not reading.value:
                     self.variables.add(name)
                 elif self._latest.get(name, value) != value and value == value:
                     self.variables.add(name)
-                    is_new |= reading.kind is not Kind.AXIS and _may_be_tested(reading, self.names.keys(name))
+                    found[name] = self._latest[name] if name in self._in_reach else None
+                    for path in self._flags:
+                        path.runs[-1].values[name] = self._latest[name]
                 self._latest[name] = value
-        return is_new
+        return found
 
-    def _changes(self, turn: _Turn, snapshot: Snapshot, number: int) -> dict[int, Change]:
+    def _changes(self, turn: _Turn, found: Values, snapshot: Snapshot, number: int) -> dict[int, Change]:
         changes = {}
         for name in self.variables & snapshot.readings.keys():
-            reading, before = snapshot.readings[name], turn.values.get(name)
+            reading, before = snapshot.readings[name], turn.values.get(name, found.get(name))
             after = plain(reading.value)
             formula = reading.value.formula if getattr(reading.value, "turn", None) == number else None
             if formula is not None and not paths.names_in(formula) <= turn.values.keys() | draws.values.keys():
@@ -203,16 +226,17 @@ class Recorder:
             )
         return changes
 
-    def _limits(self, turn: _Turn, changes: dict[int, Change], snapshot: Snapshot) -> list[Test]:
+    def _limits(self, turn: _Turn, changes: dict[int, Change], running: list[Loop]) -> list[Test]:
         """Return the tests that built-in iterators and containers make for themselves."""
         tests = [Test(name, f"(v[{name}] >= {most})", turn.values[name] >= most) for name, most in turn.lengths.items()]
         tests = [test for test in tests if test.site in changes or test.answer]
-        for name in self._countdowns:
+        going_on = {id(leaf) for loop in running if loop.cursor for leaf in leaves(loop.cursor.items)}
+        for name, iterator in self._countdowns.items():
             before, change = turn.values[name], changes.get(name)
             if change is not None and change.stride > 0:
                 tests.append(Test(name, f"(v[{name}] < {-change.stride})", before < -change.stride))
                 tests.append(Test((name, "left"), f"(v[{name}] <= {-change.stride})", True))
-            elif before == 0 and (change is not None or self._loops.has_run_out):
+            elif before == 0 and (change is not None or (self._loops.has_run_out and iterator not in going_on)):
                 tests.append(Test((name, "end"), f"(v[{name}] == 0)", True))
         return tests
 
@@ -233,7 +257,7 @@ class Recorder:
         tape.keys = snapshot.keys
         scalars.begin_turn()
         draws.begin_turn()
-        values, limits, self._countdowns = self.values(snapshot), {}, []
+        values, limits, self._countdowns = self.values(snapshot), {}, {}
         for name, value in values.items():
             reading, number = snapshot.readings[name], traced(value, f"v[{name}]")
             if reading.kind is Kind.NUMBER and reading.place is not None:
@@ -241,7 +265,7 @@ class Recorder:
             elif reading.kind is Kind.SCALAR and type(value) is int:  # one of floats is only moved by a jump
                 scalars.follow_tensor(reading.subject, number)
             elif reading.kind is Kind.LEFT:
-                self._countdowns.append(name)
+                self._countdowns[name] = id(reading.subject)
             elif reading.kind is Kind.LENGTH:
                 scalars.follow_length(reading.subject, number)
                 if type(reading.subject) is collections.deque and reading.subject.maxlen is not None:

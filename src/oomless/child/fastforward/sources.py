@@ -14,6 +14,7 @@ import torch
 from oomless.child.fastforward import extents
 from oomless.child.fastforward.extents import Extent, Maxima
 from oomless.child.fastforward.state import Followed
+from oomless.child.fastforward.survey import Survey
 from oomless.child.fastforward.traced import plain, tape
 from oomless.child.tracking.tracker import allocator
 from oomless.runtime.hooks.patching import relay
@@ -22,6 +23,8 @@ UNKNOWN_TOTAL = 1 << 60
 _READING_SECONDS = 8.0  # for each dataset, over the whole run
 LEAST_READING_SECONDS = 0.05
 _MIXED_BATCHES = 12  # of unequal size are run in their own order, which is what fragments the allocator's cache
+_SURVEY_SECONDS, _SURVEY_SAMPLES = 1.0, 200
+_LAST_ITEMS = 4  # of those that are read ahead, which are kept
 _LONGEST_STREAM = 2_000_000  # batches, after which one whose end was not found is taken to end
 
 
@@ -49,7 +52,7 @@ class Data:
     def note(self, extent: Extent) -> None:
         """Take in a batch that was run or only measured. One with fewer rows, as the last may be, is no variation."""
         self.is_varied |= any(
-            size > self.latest.get(key, size)
+            size > self.largest.get(key, size)
             or (key[1] not in (0, "full", "padded", "square", "text") and size != self.latest.get(key, size))  # type: ignore[index]
             for key, size in extent.items()
         )
@@ -151,12 +154,12 @@ class Stream(Source):
     def __next__(self) -> Any:
         position, has_ended = plain(self.position), False
         self.is_stand_in = position < self._read and position not in self._kept
-        if position < self._read:
+        if self._data.is_sampled and position >= plain(self.total):
+            has_ended = True
+        elif position < self._read:
             item, extent = (copy.copy(self._usual[0]), self._usual[1]) if self.is_stand_in else self._kept.pop(position)
         elif self._error is not None:
             raise self._error
-        elif self._data.is_sampled and position >= plain(self.total):
-            has_ended = True
         else:
             try:
                 item = next(self._items)
@@ -187,18 +190,26 @@ class Stream(Source):
         return maxima.positions | ({self._read} if self._error else set())
 
     def _read_ahead(self, end: int, maxima: Maxima) -> None:
-        deadline, last = effort_seconds() + self._data.budget_seconds, collections.deque[Any](maxlen=4)
+        deadline, last = effort_seconds() + self._data.budget_seconds, collections.deque[Any](maxlen=_LAST_ITEMS)
+        survey, first = Survey(self._items), self._read
         while self._read < end:
-            if effort_seconds() > deadline and last and not self._keeps_all:
+            if (late_seconds := effort_seconds() - deadline) > 0 and last and not self._keeps_all:
                 self._data.is_sampled = True
-                break
+                if late_seconds > _SURVEY_SECONDS:
+                    break
+                # The samples lie further apart if they take long, so as to reach the end.
+                share = max(1 / _SURVEY_SAMPLES, late_seconds / _SURVEY_SECONDS - (self._read - first) / (end - first))
+                self._read += survey.pass_over(min(int((end - first) * share), end - self._read - _LAST_ITEMS))
             try:
                 item = next(self._items)
             except StopIteration:
                 self.total = self._data.total = self._read
                 break
             except Exception as error:
-                self._error = error
+                if survey.has_moved:  # perhaps past the end of an index. What was read stands for all the rest.
+                    self._read = UNKNOWN_TOTAL
+                else:
+                    self._error = error
                 break
             extent = self.measure(item)
             self._data.note(extent)

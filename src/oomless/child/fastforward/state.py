@@ -22,13 +22,14 @@ import torch
 from oomless.child.device import shadows
 from oomless.child.fastforward import stack
 from oomless.child.fastforward.traced import NUMBERS, is_bystander, plain
-from oomless.child.script import user_code
+from oomless.child.script import syntax, user_code
 
 _MOST_ITEMS = 64  # of a list that is looked into; a longer one is data
 _MOST_ENTRIES = 1024  # of a dict
 _MOST_NAMES = 32  # a dict that has grown, but to no more, may only be getting its counters one by one
 _MOST_OBJECTS = 100_000
 _DEEPEST = 24
+_DEEPEST_NAMES = 4  # of a container in which the text of a counter may be looked up
 _ATOMS = {str, bytes, bool, type(None), torch.dtype, torch.device, torch.Size, torch.nn.Parameter, range}
 _REGISTRIES = {dict, set, collections.OrderedDict}
 _SEQUENCES = (list, collections.deque, set, frozenset, tuple)
@@ -155,6 +156,23 @@ def is_array(value: Any) -> bool:
     return issubclass(type(value), torch.Tensor) or type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
 
 
+# By holder and key: True, None, or whether a weight "trains" or is "frozen". Any other value is left out.
+Flags = dict[int, dict[Hashable, Any]]
+
+
+def flips(before: Flags, after: Flags) -> set[Hashable]:
+    """Return what has changed. Of a holder that is new, only weights count; a None only if the user's code names it."""
+    found: set[Hashable] = set()
+    for holder, now in after.items():
+        if (then := before.get(holder)) != now:
+            for key in {*now, *(then or ())}:
+                states = now.get(key, False), (then or {}).get(key, False)
+                is_switch = True in states or (None in states and syntax.is_named([str(key)]))
+                if states[0] != states[1] and (str in map(type, states) or (then is not None and is_switch)):
+                    found.add((holder, key, states[0]))
+    return found
+
+
 class Snapshot:
     """It holds the script's objects, so it must be gone before the script goes on."""
 
@@ -162,8 +180,8 @@ class Snapshot:
         self.readings: dict[int, Reading] = {}
         self.followed: dict[int, Followed] = {}
         self.tables: dict[int, Any] = {}  # lists and the like, in which a loop may look its batches up
-        self.keys: set[int] = set()
-        self.flags: list[int] = []  # the names of all that is true, and of the weights that train
+        self.keys: set[int | str] = set()
+        self.flags: Flags = {}
         self._names, self._growing, self._stand_ins = names, growing, stand_ins
         self._seen: set[int] = set()
         self._waiting: collections.deque[tuple[int, Any, Place | None, int]] = collections.deque()
@@ -183,17 +201,22 @@ class Snapshot:
 
     def _take(self, name: int, holder: Any, items: Iterable[tuple[Any, Any]], depth: int, at: Any = None) -> None:
         is_module = type(holder) is dict and "_modules" in holder  # with a dozen empty registries of PyTorch's
+        flags = self.flags.setdefault(name, {})
         for key, value in items:
             kind = type(value)
-            if value is True or (kind is torch.nn.Parameter and value.requires_grad):
-                self.flags.append(hash((name, key if type(key) in (str, int) else 0)))
-            if kind in _ATOMS or (is_module and kind in _REGISTRIES and not value and key[0] == "_"):
+            if is_module and kind in _REGISTRIES and not value and key[0] == "_":
                 continue
-            inner, place = self._names.of(name, key if type(key) in (str, int) else id(key)), Place(holder, key, at)
-            if kind in NUMBERS:
-                self.readings[inner] = Reading(Kind.NUMBER, value, place)
-            else:
-                self._waiting.append((inner, value, place, depth))
+            label = key if type(key) in (str, int) else id(key)
+            if kind not in _ATOMS:
+                inner, place = self._names.of(name, label), Place(holder, key, at)
+                if kind in NUMBERS:
+                    self.readings[inner] = Reading(Kind.NUMBER, value, place)
+                else:
+                    self._waiting.append((inner, value, place, depth))
+            elif value is True or value is None:
+                flags[label] = value
+            elif kind is torch.nn.Parameter:
+                flags[label] = "trains" if value.requires_grad else "frozen"
 
     def _visit(self, name: int, value: Any, place: Place | None, depth: int) -> None:
         kind: Any = type(value)
@@ -272,13 +295,16 @@ class Snapshot:
             self.readings[name] = Reading(Kind.LENGTH, size, place, container)
         if name in self._growing and not (base is dict and size <= _MOST_NAMES):
             return
+        if size <= _MOST_ITEMS and base is not collections.deque:
+            is_near = depth <= _DEEPEST_NAMES and not (place and place.key == "_modules")
+            kinds = {str if is_near else None, None if base in (list, tuple) else int}
+            self.keys.update([key for key in base.__iter__(container) if type(key) in kinds])
         if base in (list, tuple):
             if size > 8 and not (place and type(place.holder) is dict and "_modules" in place.holder):
                 self.tables[name] = container
             if size <= _MOST_ITEMS:
                 self._take(name, container, enumerate(base.__iter__(container)), depth, place)
         elif size <= _MOST_ENTRIES and base is not collections.deque:
-            self.keys.update(key for key in base.__iter__(container) if type(key) is int and size <= _MOST_ITEMS)
             self._take(name, container, list(dict.items(container)) if base is dict else (), depth)
 
     def _iterator(self, name: int, iterator: Any, take: Callable[..., None]) -> None:

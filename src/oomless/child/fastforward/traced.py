@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import re
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from oomless.child.script import user_code
+from oomless.child.script import syntax, user_code
 from oomless.runtime.hooks.patching import relay
 
 _LONGEST_FORMULA = 600  # characters; a longer one is forgotten, and its variable is then judged by its values
@@ -72,7 +73,8 @@ class Tape:
         self._noted: set[Hashable] = set()
         self.tests: list[Test] = []
         self.steps: list[tuple[Site, Any]] = []  # quotients, remainders and what the user's code made of them
-        self.keys: set[int] = set()  # of the small dicts and sets in reach, in which a number may be looked up
+        self.keys: set[int | str] = set()  # of the small containers in reach, in which a number may be looked up
+        self.found: dict[Site, set[int]] = {}  # among those, in any turn
 
     def begin(self) -> None:
         self._turns += 1
@@ -125,19 +127,41 @@ class Traced:
         return self
 
     def __hash__(self) -> int:
-        value, frame = plain(self), sys._getframe(1)
+        frame = sys._getframe(1)
         self.looked_up_at = site_of(frame)
         if self.turn == tape.turn and user_code.is_users(frame):
-            # A dict or set that is written in place is made of the code's constants and globals.
-            written: list[Any] = [*frame.f_code.co_consts, *map(frame.f_globals.get, frame.f_code.co_names)]
-            parts = (part if type(part) in (tuple, frozenset) and len(part) < 100 else [part] for part in written)
-            keys = tape.keys | {key for part in parts for key in part if type(key) is int}
-            tape.note(frame, self.formula, value in keys, {value} if value in keys else keys)
-        return hash(value)
+            self._note_lookup(frame, {key for key in _keys(frame) if type(key) is int})
+        return hash(plain(self))
+
+    def _note_lookup(self, frame: FrameType, keys: set[Any]) -> None:
+        """A path that has found a key stands only for those that were found so far."""
+        value, found = plain(self), tape.found.setdefault(site_of(frame), set())
+        found.update(keys & {value})
+        tape.note(frame, self.formula, value in keys, set(found) if value in keys else keys)
+
+
+def _keys(frame: FrameType) -> set[Any]:
+    """A dict or set that is written in place is made of the code's constants and globals."""
+    written: list[Any] = [*frame.f_code.co_consts, *map(frame.f_globals.get, frame.f_code.co_names)]
+    parts = (part if type(part) in (tuple, frozenset) and len(part) < 100 else [part] for part in written)
+    return tape.keys | {key for part in parts for key in part if type(key) in (int, str)}
 
 
 class TracedInt(Traced, int):
-    pass
+    def __str__(self) -> str:
+        return self._as_text(sys._getframe(1), "")
+
+    @relay
+    def __format__(self, spec: str) -> str:
+        return self._as_text(sys._getframe(1), spec)
+
+    @relay
+    def _as_text(self, frame: FrameType, spec: str) -> str:
+        tree = user_code.trees.get(frame.f_code.co_filename)
+        if self.turn == tape.turn and tree is not None and frame.f_lineno in syntax.lines_that_make_keys(tree):
+            matches = (re.fullmatch(r"\D*(\d{1,18})\D*", key) for key in _keys(frame) if type(key) is str)
+            self._note_lookup(frame, {int(match[1]) for match in matches if match})
+        return format(plain(self), spec)
 
 
 class TracedFloat(Traced, float):

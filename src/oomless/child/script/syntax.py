@@ -128,3 +128,16 @@ def _words(tree: ast.Module) -> set[object]:
 def is_named(words: list[str]) -> bool:
     """Return whether the user's source has one of these as a name, an attribute or a key."""
     return any(word in _words(tree) for word in words for tree in user_code.trees.values())
+
+
+@functools.cache
+def lines_that_make_keys(tree: ast.Module) -> set[int]:
+    """Return those that format a text which is then looked up or compared, as in `str(step) in schedule`."""
+    nodes = list(ast.walk(tree))
+    keys = [node.left for node in nodes if isinstance(node, ast.Compare)]
+    keys += [node.slice for node in nodes if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load)]
+    keys += [node.args[0] for node in nodes if isinstance(node, ast.Call) and called_name(node) == "get" and node.args]
+    names = {key.id for key in keys if isinstance(key, ast.Name)}
+    assignments = (node for node in nodes if isinstance(node, ast.Assign))
+    keys += [node.value for node in assignments if getattr(node.targets[0], "id", None) in names]
+    return {key.lineno for key in keys if isinstance(key, ast.JoinedStr) or called_name(key) in ("str", "format")}

@@ -41,6 +41,7 @@ class Timeline:
         self.position = Position()
         self.tally = Tally()
         self.is_at_probe = False  # the batch was picked for its size, and is not a usual one
+        self._is_fetching = False  # no phase has begun since the latest batch
         # By device: the allocated and reserved bytes in each phase, and who owned them at the highest point.
         self.peaks: defaultdict[int, dict[str, tuple[int, int]]] = defaultdict(dict)
         self.owners_at_peak: dict[int, MemoryBreakdown] = {}
@@ -85,7 +86,7 @@ class Timeline:
             device: self._allocator.level(device).allocated_bytes for device in self._allocator.devices() if is_return
         }
         is_news = not any(phase in phases for phases in self.peaks.values())
-        self.position.phase = phase
+        self.position.phase, self._is_fetching = phase, False
         self._breakdown.mark(phase, None)
         if is_news or time.monotonic() > self._progress_due:
             self._progress_due = time.monotonic() + _PROGRESS_SECONDS
@@ -127,7 +128,9 @@ class Timeline:
         self.position.batch, self.position.total_batches = batch, total
 
     def at_probe(self, is_probe: bool) -> None:
-        self.is_at_probe = is_probe
+        """Batches that are fetched together, as Trainer fetches those of an update, count alike."""
+        self.is_at_probe = is_probe or (self.is_at_probe and self._is_fetching)
+        self._is_fetching = True
 
     def at_epoch(self, epoch: int | None) -> None:
         self.position.epoch = epoch

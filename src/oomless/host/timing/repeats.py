@@ -59,10 +59,9 @@ class _Loop:
         return [batch.counts for batch in (usual[1:] if len(usual) > self.fewest_samples else usual)]
 
     def total(self, more: float = 0) -> Counts:
-        """A probe was run in place of a batch of the loop."""
-        probes = sum(batch.is_probe for batch in self.batches)
-        ran = _summed(batch.counts for batch in self.batches if not batch.is_probe)
-        return weighted((ran, 1), (_mean(self.samples()), self.skipped + probes + more))
+        """A probe is a batch of the real run too, but it stands for no other."""
+        ran = _summed(batch.counts for batch in self.batches)
+        return weighted((ran, 1), (_mean(self.samples()), self.skipped + more))
 
 
 @dataclass(kw_only=True)

@@ -171,7 +171,7 @@ def apply_rotary_emb(
     return x if inplace else -x
 
 
-class RotaryEmbedding(torch.nn.Module):
+class RotaryEmbedding(torch.nn.Module):  # type: ignore[misc]
     """It turns queries and keys in place, so only its two tables take memory."""
 
     def __init__(self, dim: int, base: float = 10000.0, *args: Any, **options: Any) -> None:

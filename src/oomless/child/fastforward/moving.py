@@ -1,0 +1,30 @@
+"""Set a variable to the value that it has after a jump, wherever it is kept."""
+
+import collections
+import contextlib
+import itertools
+import math
+import operator
+from typing import Any
+
+import torch
+
+from oomless.child.fastforward import growth, stack, state
+from oomless.child.fastforward.state import Kind, Reading
+from oomless.child.tracking.tracker import allocator
+
+
+def move(reading: Reading, value: Any) -> None:
+    whole = round(value) if math.isfinite(value) else value
+    if reading.kind is Kind.NUMBER and reading.place is not None:
+        reading.place.write(whole if isinstance(reading.value, int) and abs(whole - value) < 1e-6 else value)
+    elif reading.kind is Kind.SCALAR:
+        with torch.inference_mode(reading.subject.is_inference()):
+            reading.subject.fill_(value if reading.subject.is_floating_point() else whole)
+    elif reading.kind is Kind.LEFT:
+        collections.deque(itertools.islice(reading.subject, max(operator.length_hint(reading.subject) + whole, 0)), 0)
+    elif reading.kind is Kind.COUNT:
+        stack.field(reading.subject, state.WRAPPERS[type(reading.subject)] or 0).value = whole
+    elif reading.kind is Kind.AXIS and reading.place is not None and 0 < reading.value < whole:
+        with contextlib.suppress(torch.cuda.OutOfMemoryError), allocator.probing():
+            reading.place.write(growth.lengthened(reading.subject, reading.axis, whole))
