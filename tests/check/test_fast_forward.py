@@ -72,6 +72,40 @@ LATE_CHANGES = {
             for _ in range(1000):
                 step(TOO_LONG if f"epoch_{epoch}" in ("epoch_140", "last") else 16)
     """,
+    "conversions, and functions of math": """
+        import math
+        def is_late(number):
+            return 0.6 < float(number) / 400_000 < 0.61 and math.floor(math.log2(int(number))) == 17
+        for number in range(400_000):
+            step(TOO_LONG if is_late(number) else 16)
+    """,
+    "divmod": """
+        for number in range(400_000):
+            step(TOO_LONG if divmod(number, 100_000) == (2, 77) else 16)
+    """,
+    "NumPy's numbers and functions": """
+        import numpy
+        every, milestones = numpy.int64(150_000), numpy.array([1000, 290_000])
+        for number in range(400_000):
+            rate = numpy.interp(number, [0, 400_000], [1, 0])
+            assert rate.dtype == numpy.float64 and (number % every).item() < every
+            step(TOO_LONG if milestones[1] <= number and number % every == 149_999 and rate > 0.2 else 16)
+    """,
+    "milestones in an array": """
+        import numpy
+        milestones = numpy.linspace(0, 400_000, 7).astype(int)[4:6]
+        for number in range(400_000):
+            step(TOO_LONG if number in milestones else 16)
+    """,
+    "the name of a phase": """
+        phase = "warm"
+        for number in range(300_000):
+            if number in (100_000, 200_000):
+                phase = {"warm": "main", "main": "last"}[phase]
+            step()
+            if number % 30_000 == 29_999:
+                step(TOO_LONG if phase == "main" else 16)
+    """,
     "a counter in a NumPy array": """
         import numpy
         seen = numpy.zeros(2, dtype=int)
@@ -252,3 +286,29 @@ def test_trainer_runs_few_batches_of_many_epochs(project):
         assert len(open("calls.txt").read()) < 80, len(open("calls.txt").read())
     """
     project.rehearse(script).fits()
+
+
+def test_phases_of_one_loop_keep_their_own_counts(project):
+    script = """
+        history = {"train": [], "val": []}
+        for epoch in range(60):
+            for phase in ("train", "val"):
+                for _ in range(3000 if phase == "train" else 400):
+                    step() if phase == "train" else model(torch.ones(16, dtype=torch.long).cuda())
+                history[phase].append(0.5)
+        assert [len(losses) for losses in history.values()] == [60, 60]
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 60
+
+
+def test_function_that_follows_a_counter_still_compiles_as_one_graph(project):
+    script = """
+        import math
+        def scaled(tokens):
+            return model(tokens) * math.sqrt(32) / float(tokens.shape[0])
+        compiled = torch.compile(scaled, fullgraph=True, backend="eager")
+        torch._dynamo.config.error_on_recompile = True
+        for number in range(100_000):
+            compiled(torch.ones(16, dtype=torch.long).cuda()).mean().backward()
+    """
+    project.rehearse(SETUP, script).fits()

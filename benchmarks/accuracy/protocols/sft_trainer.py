@@ -20,6 +20,7 @@ if is_sharded:  # as `accelerate launch` sets them
         "FSDP_SHARDING_STRATEGY": "FULL_SHARD",
         "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP",
         "FSDP_BACKWARD_PREFETCH": "BACKWARD_PRE",
+        "FSDP_CPU_RAM_EFFICIENT_LOADING": "true",
         "FSDP_SYNC_MODULE_STATES": "true",
         "FSDP_USE_ORIG_PARAMS": "false",
     }

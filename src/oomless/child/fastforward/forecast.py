@@ -39,7 +39,7 @@ class Outlook:
 def _for_arrays() -> dict[str, Any]:
     import numpy
 
-    names = {name: getattr(numpy, name, value) for name, value in paths.FUNCTIONS.items()}
+    names = paths.FUNCTIONS | {"math": numpy, "float": numpy.float64}
     return names | {"int": numpy.trunc, "round": numpy.round, "among": lambda v, others: numpy.isin(v, list(others))}
 
 
@@ -48,7 +48,7 @@ def _followed(path: Path, live: set[int]) -> dict[int, str]:
     return {
         name: formula
         for name, formula in path.formulas.items()
-        if name in live or not any(sign in formula for sign in (" / ", "**", "log", "sqrt"))
+        if name in live or not any(sign in formula for sign in (" / ", "**", "math.", "numpy."))
     }
 
 
@@ -100,9 +100,10 @@ class Forecast:
         self.live = paths.live_names(path for some in known.values() for path in some)
 
     def left_stale(self, path: Path) -> set[int]:
-        """Return the numbers that the path changes, and a jump does not."""
-        numbers = {name for name, change in path.runs[-1].changes.items() if change.kind is Kind.NUMBER}
-        return numbers - _followed(path, self.live).keys()
+        """Return the numbers that the path changes, and a jump does not or only by a guess."""
+        followed = _followed(path, self.live)
+        numbers = {name: change for name, change in path.runs[-1].changes.items() if change.kind is Kind.NUMBER}
+        return {name for name, change in numbers.items() if name not in followed or change.formula is None}
 
     def run(self, start: Values, bounds: Values, most: float = math.inf, steady: int | None = None) -> Outlook:
         """Go on for `most` iterations, with no variable above its bound, and `steady` no higher at any landing."""
@@ -202,6 +203,6 @@ class Forecast:
                     ok &= program.step_arrays(arrays)
                 for name, value in expected.items():
                     ok &= abs(arrays[name] - value) <= abs(value) * 1e-12
-            except (ArithmeticError, TypeError, ValueError):
+            except (ArithmeticError, AttributeError, TypeError, ValueError):
                 return 0
         return count if ok.all() else int(ok.argmin())

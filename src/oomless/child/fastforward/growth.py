@@ -30,10 +30,11 @@ def is_material(size_bytes: float) -> bool:
 
 
 class Leak:
-    """The blocks that outlive their step, in one pass of a loop. Batches differ in size, so the level cannot tell."""
+    """The blocks that outlive their step, in one loop. Batches differ in size, so the level cannot tell."""
 
     def __init__(self) -> None:
         self.blocks: dict[int, int] = {}  # sizes by address
+        self.watched_launches = 0
         self._spread = 1.0
         self._snapshots: list[dict[int, int]] = []
         self._segments: list[tuple[int, int]] = []  # the number of blocks and the reserved bytes, when those rose

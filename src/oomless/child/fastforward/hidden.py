@@ -41,6 +41,8 @@ class HiddenCounters(Followed):
         number = int(plain(value))
         history = self._histories.setdefault(site, _History(number))
         move, history.latest = number - history.latest, number
+        if site in self.twins and number - plain(self.twins[site]) in (0, history.stride):
+            move = number - plain(self.twins[site])  # a jump has moved the counter itself too
         is_even, was_even = move in (0, history.stride), history.was_even
         history.was_even, history.moves = is_even, history.moves + bool(move)
         if move and history.moves <= _MOST_UNCLEAR_MOVES and not is_live(self.twins.get(site)):
@@ -55,7 +57,7 @@ class HiddenCounters(Followed):
             del self.twins[site]
             history.even_moves = 0
             return value
-        # One uneven move is a reset, or a jump that has moved the counter itself.
+        # One uneven move is a reset.
         self.twins[site] += move if is_even else number - plain(self.twins[site])
         return self.twins[site]
 

@@ -85,6 +85,11 @@ class Cursor(Followed):
             return True
         return bool(plain(self._stream.total) > _MOST_SETTINGS and (self._total or plain(self.position) > 8))
 
+    @property
+    def setting(self) -> int | None:
+        """Its position in a short list such as `("train", "val")`. What runs within may differ for each entry."""
+        return None if self.is_skippable or self._total is None else int(plain(self.position))
+
     @relay
     def take(self) -> Any:
         before = loaders.fetches, self._loops.uses

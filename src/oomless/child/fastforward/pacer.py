@@ -52,7 +52,7 @@ class _Notes:
     lookups: Lookups = field(default_factory=Lookups)
     leak: growth.Leak | None = None
     leak_phase: Path | None = None  # it is measured after this path only: gradients outlive a micro-batch too
-    leak_turn: int = 0  # in which it was first seen
+    leak_turn: int = 0  # in which it was last looked at
     is_near_failure: bool = False
     span: int = 0  # the most iterations that a forecast has covered
     launches: int = field(default_factory=driver.launches)  # at the latest head
@@ -90,6 +90,7 @@ class Pacer:
         self._peaks: collections.deque[int] = collections.deque(maxlen=4)
         self._joint: set[Hashable] = set()  # loops in which the ranks have met
         self._debt: _Debt | None = None
+        self._leaks: dict[Hashable, growth.Leak] = collections.defaultdict(growth.Leak)  # by the loop's site
         self._carried_bytes = 0
         self._has_started = self._has_given_up = False
 
@@ -134,7 +135,8 @@ class Pacer:
         notes: _Notes = loop.notes
         notes.lookups.position += 1
         notes.turn_launches, notes.launches = driver.launches() - notes.launches, driver.launches()
-        head = loop.site if loop.cursor else (loop.site, tuple((id(f.f_code), f.f_lineno) for f in frames))
+        lines = () if loop.cursor else tuple((id(f.f_code), f.f_lineno) for f in frames)
+        head = loop.site, lines, tuple(each.cursor and each.cursor.setting for each in running)
         self.loops.forget_idle_cursors()
         self.fillers.drop_stale()
         timeline.settle()
@@ -252,7 +254,10 @@ class Pacer:
         if is_growing or loop.is_users or arrival.is_drifting:
             return 1 + is_growing
         stale = (name for path in outlook.last_turns for name in forecast.left_stale(path))
-        return int(any(syntax.is_named(self._recorder.names.keys(name)[-1:]) for name in stale))
+        if not any(syntax.is_named_in_a_function(self._recorder.names.keys(name)[-1:]) for name in stale):
+            return 0
+        # A loader that fetches ahead has made its last batches before the last steps can change the data.
+        return 1 + min(outlook.covered - outlook.landings[-1].iterations, 1) if outlook.landings else 0
 
     def _is_worthwhile(self, place: _Place, iterations: int) -> bool:
         launches = iterations * max(place.notes.turn_launches, 10)
@@ -304,7 +309,7 @@ class Pacer:
         if (blocks := far.values[name] - place.values[name]) <= 0:
             return limit
         if notes.leak is None:
-            notes.leak, notes.leak_turn = growth.Leak(), place.loop.turns
+            notes.leak, notes.leak_turn = self._leaks[place.loop.site], place.loop.turns
         if notes.leak_phase is None or notes.leak_phase.era != self._recorder.era:
             notes.leak_phase = place.arrival
             notes.leak.restart()
@@ -316,8 +321,11 @@ class Pacer:
         to_failure = room_bytes * far.iterations / size_bytes
         notes.is_near_failure = to_failure <= far.iterations and to_failure * launches < _RUN_ON_LAUNCHES
         gaps_matter = to_failure < 2 * far.iterations and not notes.leak.has_shown_its_gaps and not self._carried_bytes
-        watched = (place.loop.turns - notes.leak_turn) * launches
-        if notes.is_near_failure or watched < (_JOINING_LAUNCHES if gaps_matter else _WATCH_LAUNCHES):
+        notes.leak.watched_launches += (place.loop.turns - notes.leak_turn) * launches
+        notes.leak_turn = place.loop.turns
+        if notes.is_near_failure or notes.leak.watched_launches < (
+            _JOINING_LAUNCHES if gaps_matter else _WATCH_LAUNCHES
+        ):
             notes.resting_until = notes.lookups.position + (8 if blocks * 8 > far.iterations else 0)
             return 0
         return min(limit, max(to_failure * 9 // 10, 1))

@@ -9,6 +9,7 @@ import itertools
 import math
 import re
 import statistics
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +19,7 @@ from oomless.child.fastforward.traced import Site, Test
 
 Values = dict[int, Any]  # by the variable's name
 FUNCTIONS: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "among": lambda value, others: value in others}
-FUNCTIONS |= {name: getattr(math, name) for name in ("floor", "ceil", "cos", "sin", "exp", "log", "sqrt")}
+FUNCTIONS |= {"math": math, "numpy": sys.modules.get("numpy")}  # which torch has imported, if it is installed
 _REMEMBERED_RUNS = 6
 _DRIFTING_RUNS = 3
 _DISUSED_TURNS = 32

@@ -78,6 +78,7 @@ class Recorder:
         self._flags: dict[Path, collections.deque[Flags]] = collections.defaultdict(  # that it has ended with
             lambda: collections.deque(maxlen=_REMEMBERED_FLAGS)
         )
+        self._answers: set[tuple[Hashable, bool]] = set()  # that the user's tests have had
         self._flips: dict[Hashable, int] = {}  # the era that each began
         self._joins: set[tuple[int, int, int]] = set()  # in this turn: an axis, and its size before and after `cat`
         self._turn: _Turn | None = None
@@ -168,7 +169,11 @@ class Recorder:
             is_surprise = path.note(run, {self.meters["blocks"]})
             for site in run.quantities if path.is_drifting else ():  # it is a size, and not an index
                 self.quantities[site].most_values = _FEWEST_VALUES
-            self.era += self._has_flipped(path, snapshot.flags) or (is_surprise and not path.is_drifting)
+            # A branch of the user's that is taken for the first time may change anything, such as a phase's name.
+            answers = {(test.site, test.answer) for test in tests if test.is_users}
+            is_novel = any((site, not answer) in self._answers for site, answer in answers - self._answers)
+            self._answers |= answers
+            self.era += self._has_flipped(path, snapshot.flags) or is_novel or (is_surprise and not path.is_drifting)
             path.era, path.is_settled = self.era, path.is_settled and not tape.is_full
             self.growing.update(
                 name

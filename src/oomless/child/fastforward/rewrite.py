@@ -1,10 +1,11 @@
-"""Compile the user's code so that the tests in its training loops, and `datetime.now()`, pass through `steering`.
+"""Compile the user's code so that the tests in its training loops, and calls that would lose a trace, use `steering`.
 
-Lines stay as they are. Other loops are left as written: `datasets` knows a cached `map` by its function's bytecode.
+Lines stay as they are. So does what may prepare data: `datasets` knows a cached `map` by its function's bytecode.
 """
 
 import ast
 import builtins
+import re
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -18,26 +19,35 @@ from oomless.child.script import syntax, user_code
 
 # These run inside a model or a loader's worker, where they may be compiled or pickled.
 _LEFT_ALONE = {"forward", "__getitem__", "__iter__"}
+_HOOK = re.compile(r"^on_|step|loss|lr")
 
 
 def _through(name: str, value: ast.expr, *constants: int | str) -> ast.expr:
-    function = ast.Attribute(ast.Name("__oomless__", ast.Load()), name, ast.Load())
+    function = ast.Name(f"__oomless_{name}__", ast.Load())
     return ast.copy_location(ast.Call(function, [value, *map(ast.Constant, constants)], []), value)
 
 
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, filename: str) -> None:
         self._filename, original = filename, user_code.trees[filename]
-        loops = (node for node in ast.walk(original) if isinstance(node, (ast.For, ast.While)))
-        self._steered = {(loop.lineno, loop.col_offset) for loop in loops if syntax.may_use_the_gpu(loop, original)}
+        nodes = list(ast.walk(original))
+        loops = [n for n in nodes if isinstance(n, (ast.For, ast.While)) and syntax.may_use_the_gpu(n, original)]
+        self._steered = {(loop.lineno, loop.col_offset) for loop in loops}
         self._depth = 0
+        self._numeric = {"int", "float", "math", "np", "numpy"}
+        imports = (node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "math")
+        self._numeric |= {alias.asname or alias.name for node in imports for alias in node.names}
+        # In a file that maps data, only these functions are taken to run in a step: those it calls, and hooks.
+        self._may_map = self._maps = any(isinstance(n, ast.Attribute) and n.attr in ("map", "filter") for n in nodes)
+        self._in_steps = {syntax.called_name(node) for loop in loops for node in syntax.reach(loop, original)}
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         is_scripted = any("jit" in ast.unparse(decorator) for decorator in node.decorator_list)
         if node.name not in _LEFT_ALONE and not is_scripted:
-            outside, self._depth = self._depth, 0
+            outside, self._depth = (self._depth, self._may_map), 0
+            self._may_map = self._maps and node.name not in self._in_steps and not _HOOK.search(node.name)
             self.generic_visit(node)
-            self._depth = outside
+            self._depth, self._may_map = outside
         return node
 
     def _visit_loop(self, node: syntax.Loop) -> ast.AST:
@@ -65,6 +75,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
+        owner = node.func.value if isinstance(node.func, ast.Attribute) else node.func
+        if getattr(owner, "id", None) in self._numeric and node.args and (self._depth or not self._may_map):
+            node.func = _through("callee", node.func)
         return _through("now", node) if getattr(node.func, "attr", None) in ("now", "utcnow") else node
 
     def _watch_operands(self, test: ast.expr) -> None:
@@ -72,6 +85,8 @@ class _Rewriter(ast.NodeTransformer):
             return
         if isinstance(test, ast.Compare) and not any(isinstance(op, (ast.Is, ast.IsNot)) for op in test.ops):
             test.left, *test.comparators = map(self._watched, (test.left, *test.comparators))
+            if isinstance(test.ops[-1], (ast.In, ast.NotIn)):
+                test.comparators[-1] = _through("members", test.comparators[-1])
         elif isinstance(test, ast.BinOp):
             self._watched(test)
         elif isinstance(test, (ast.BoolOp, ast.UnaryOp)):
@@ -117,5 +132,6 @@ class _Finder(PathFinder):
 def install() -> None:
     clock.install()  # before the script can say `from time import time`
     draws.install()
-    builtins.__oomless__ = steering  # type: ignore[attr-defined]
+    for name in steering.__all__:  # functions, since torch.compile takes no other object among the builtins
+        setattr(builtins, f"__oomless_{name}__", getattr(steering, name))
     sys.meta_path[sys.meta_path.index(PathFinder)] = _Finder

@@ -95,7 +95,7 @@ class Scalars:
         when_imported("yaml.representer", _write_plainly)
         for name in ("cos", "sin", "exp"):
 
-            def function(original: Any, *args: Any, form: str = name + "({})") -> Any:
+            def function(original: Any, *args: Any, form: str = f"math.{name}({{}})") -> Any:
                 return traced.apply(sys._getframe(2), original, form, *args) if tape.turn else original(*args)
 
             around(math, name)(function)

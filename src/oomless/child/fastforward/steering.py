@@ -2,11 +2,16 @@
 
 import datetime
 import sys
+from typing import Any
 
+from oomless.child.fastforward import calls
 from oomless.child.fastforward.branches import branches
 from oomless.child.fastforward.clock import clock
+from oomless.child.fastforward.traced import tape
 from oomless.child.script import user_code
 from oomless.runtime.hooks.patching import relay
+
+__all__ = ["branch", "callee", "members", "now", "operand"]
 
 
 @relay
@@ -19,7 +24,17 @@ def branch(test: object, line: int) -> object:
 
 
 def _is_following() -> bool:
-    return clock.has_started and not sys.modules["torch"].compiler.is_compiling()
+    is_compiling = getattr(sys.modules.get("torch.compiler"), "is_compiling", bool)
+    return not is_compiling() and clock.has_started
+
+
+def callee(function: Any) -> Any:
+    return calls.tracing(function) if _is_following() and tape.turn else function
+
+
+def members(container: Any) -> Any:
+    is_array = _is_following() and type(container).__module__ == "numpy"
+    return calls.Members(container) if is_array else container
 
 
 @relay

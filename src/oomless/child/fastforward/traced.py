@@ -62,6 +62,7 @@ class Test:
     formula: str
     answer: bool
     others: set[Any] | None = None  # if given, the test is whether the formula's value is among these
+    is_users: bool = False
 
 
 class Tape:
@@ -96,7 +97,7 @@ class Tape:
         if self.is_full or is_bystander(frame.f_globals.get("__name__")):
             return
         test, last = (
-            Test((id(frame.f_code), frame.f_lineno), formula, answer, others),
+            Test((id(frame.f_code), frame.f_lineno), formula, answer, others, user_code.is_users(frame)),
             self.tests[-1] if self.tests else None,
         )
         is_repeat = last is not None and (last.site, last.formula, last.answer) == (test.site, formula, False)
@@ -119,6 +120,11 @@ class Traced:
     is_stepped = False  # it moves in steps, as a quotient does, so it may pick a size or an entry
     looked_up_at: Site | None = None  # in a dict or a set, which then compares it with the key that it finds
     is_used = False  # by another traced operation
+    box: Any = None  # the scalar of NumPy's that it stands for
+    __array_priority__ = -1.0  # such a scalar leaves arithmetic to us, and an array does not
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(plain(self) if self.box is None or name.startswith("_") else self.box, name)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return plain, (plain(self),)
@@ -130,10 +136,10 @@ class Traced:
         frame = sys._getframe(1)
         self.looked_up_at = site_of(frame)
         if self.turn == tape.turn and user_code.is_users(frame):
-            self._note_lookup(frame, {key for key in _keys(frame) if type(key) is int})
+            self.note_lookup(frame, {key for key in _keys(frame) if type(key) is int})
         return hash(plain(self))
 
-    def _note_lookup(self, frame: FrameType, keys: set[Any]) -> None:
+    def note_lookup(self, frame: FrameType, keys: set[Any]) -> None:
         """A path that has found a key stands only for those that were found so far."""
         value, found = plain(self), tape.found.setdefault(site_of(frame), set())
         found.update(keys & {value})
@@ -160,7 +166,7 @@ class TracedInt(Traced, int):
         tree = user_code.trees.get(frame.f_code.co_filename)
         if self.turn == tape.turn and tree is not None and frame.f_lineno in syntax.lines_that_make_keys(tree):
             matches = (re.fullmatch(r"\D*(\d{1,18})\D*", key) for key in _keys(frame) if type(key) is str)
-            self._note_lookup(frame, {int(match[1]) for match in matches if match})
+            self.note_lookup(frame, {int(match[1]) for match in matches if match})
         return format(plain(self), spec)
 
 
@@ -174,6 +180,13 @@ NUMBERS = (int, float, TracedInt, TracedFloat)
 def plain(number: Any) -> Any:
     kind = type(number)
     return int.__int__(number) if kind is TracedInt else float.__float__(number) if kind is TracedFloat else number
+
+
+def unboxed(number: Any) -> Any:
+    """Return a scalar of NumPy's as Python's own, and anything else as it is."""
+    numpy = sys.modules.get("numpy")
+    is_boxed = numpy is not None and issubclass(type(number), (numpy.integer, numpy.floating, numpy.bool_))
+    return number.item() if is_boxed else number
 
 
 def is_live(number: object) -> bool:
@@ -192,37 +205,44 @@ def _text(number: Any) -> str:
     if is_live(number):
         number.is_used = True
         return str(number.formula)
+    number = unboxed(number)
     return f"({int.__repr__(number) if isinstance(number, int) else float.__repr__(number)})"
 
 
 @relay
-def apply(frame: FrameType, function: Callable[..., Any], form: str, *operands: Any) -> Any:
+def apply(frame: FrameType, function: Callable[..., Any], form: str, *operands: Any, is_stepping: bool = False) -> Any:
     """Return `function(*operands)`, traced if an operand is. A truth value is noted on the tape instead."""
-    value = function(*map(plain, operands))
+    result = function(*(plain(each) if getattr(each, "box", None) is None else each.box for each in operands))
     if not any(map(is_live, operands)):
-        return value
+        return result
     if function is operator.eq and any(getattr(each, "looked_up_at", None) == site_of(frame) for each in operands):
-        return value
-    texts = list(map(_text, operands))
+        return result
+    value, texts = unboxed(result), list(map(_text, operands))
     if function in (operator.eq, operator.ne) and not is_live(operands[1]):
-        tape.note(frame, texts[0], bool(value) is (function is operator.eq), {plain(operands[1])})
+        tape.note(frame, texts[0], bool(value) is (function is operator.eq), {plain(unboxed(operands[1]))})
     elif type(value) is bool:
         tape.note(frame, form.format(*texts), value)
-    elif is_live(value := traced(value, form.format(*texts))):
-        value.is_stepped = function in _STEPPING or any(getattr(each, "is_stepped", False) for each in operands)
-        if value.is_stepped and user_code.is_users(frame) and len(tape.steps) < _MOST_TESTS:
-            tape.steps.append((site_of(frame), value))
-    return value
+    elif is_live(number := traced(value, form.format(*texts))):
+        number.box = None if result is value else result
+        number.is_stepped = is_stepping or any(getattr(each, "is_stepped", False) for each in operands)
+        if number.is_stepped and user_code.is_users(frame) and len(tape.steps) < _MOST_TESTS:
+            tape.steps.append((site_of(frame), number))
+        return number
+    return result
 
 
 def _method(function: Callable[..., Any], form: str, is_swapped: bool = False) -> Callable[..., Any]:
     @relay
     def method(*operands: Any) -> Any:
-        if not all(issubclass(type(operand), (int, float)) for operand in operands):
+        if not all(issubclass(type(each), (int, float)) or unboxed(each) is not each for each in operands):
             return NotImplemented
         if len(operands) > form.count("{}"):  # round(x, 2), pow(x, 2, 7)
             return function(*map(plain, operands))
-        value = apply(sys._getframe(1), function, form, *(operands[::-1] if is_swapped else operands))
+        frame, operands = sys._getframe(1), operands[::-1] if is_swapped else operands
+        if function is divmod:
+            parts = (operator.floordiv, "({} // {})"), (operator.mod, "({} % {})")
+            return tuple(apply(frame, *part, *operands, is_stepping=True) for part in parts)
+        value = apply(frame, function, form, *operands, is_stepping=function in _STEPPING)
         return plain(value) if function is int else value  # Python takes nothing else from `__int__`
 
     return method
@@ -238,8 +258,9 @@ for _name, _sign in (_ARITHMETIC | _COMPARISONS).items():
     setattr(Traced, f"__{_name}__", _method(_function, f"({{}} {_sign} {{}})"))
     if _name in _ARITHMETIC:
         setattr(Traced, f"__r{_name}__", _method(_function, f"({{}} {_sign} {{}})", is_swapped=True))
-for _function in (abs, round, math.floor, math.ceil):
-    setattr(Traced, f"__{_function.__name__}__", _method(_function, f"{_function.__name__}({{}})"))
+for _prefix, _function in (("", abs), ("", round), ("math.", math.floor), ("math.", math.ceil)):
+    setattr(Traced, f"__{_function.__name__}__", _method(_function, f"{_prefix}{_function.__name__}({{}})"))
+Traced.__divmod__ = _method(divmod, "{}{}")  # type: ignore[operator]
 Traced.__neg__ = _method(operator.neg, "(-{})")  # type: ignore[operator]
 Traced.__bool__ = _method(bool, "({} != 0)")  # type: ignore[attr-defined]
 TracedFloat.__int__ = _method(int, "int({})")  # type: ignore[method-assign]

@@ -119,7 +119,7 @@ def accumulations(nodes: list[ast.AST]) -> Iterator[tuple[ast.expr, ast.AST]]:
 
 
 @functools.cache
-def _words(tree: ast.Module) -> set[object]:
+def _words(tree: ast.AST) -> set[object]:
     return {getattr(node, key, None) for node in ast.walk(tree) for key in ("attr", "id", "arg")} | {
         node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)
     }
@@ -128,6 +128,12 @@ def _words(tree: ast.Module) -> set[object]:
 def is_named(words: list[str]) -> bool:
     """Return whether the user's source has one of these as a name, an attribute or a key."""
     return any(word in _words(tree) for word in words for tree in user_code.trees.values())
+
+
+def is_named_in_a_function(words: list[str]) -> bool:
+    """The same, for the part of it that a library can call."""
+    bodies = (body for tree in user_code.trees.values() for some in functions(tree).values() for body in some)
+    return any(not _words(body).isdisjoint(words) for body in bodies)
 
 
 @functools.cache
