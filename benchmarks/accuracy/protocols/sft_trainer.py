@@ -4,6 +4,7 @@ It is a thin layer over TRL's SFTTrainer, which is Trainer with the preparation 
 With several cards, each decoder layer is a unit of FSDP1.
 """
 
+import importlib
 import os
 import tempfile
 
@@ -24,6 +25,8 @@ if is_sharded:  # as `accelerate launch` sets them
         "FSDP_SYNC_MODULE_STATES": "true",
         "FSDP_USE_ORIG_PARAMS": "false",
     }
+    # The readings are the first rank's, which loads the weights into the host's memory. Here all ranks do.
+    importlib.import_module("transformers.modeling_utils").is_local_dist_rank_0 = lambda: True
 
 
 def prepared_for_4_bits(model):
