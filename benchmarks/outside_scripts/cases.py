@@ -38,6 +38,18 @@ CASES = {
         for name, (both, first) in _IN_BOTH_FORMS.items()
         for form, more in (("", f"{_TRAINER} {first}"), ("_no_trainer", _OUT))
     },
+    f"{_HF}/text-classification/run_classification.py": (
+        f"--model_name_or_path bert {_files('pairs')} {_TRAINER} --text_column_names sentence1 --metric_name accuracy"
+    ),
+    f"{_HF}/question-answering/run_seq2seq_qa.py": f"--model_name_or_path t5 --dataset_name questions {_TRAINER}",
+    f"{_HF}/image-pretraining/run_mim.py": (
+        f"--model_name_or_path vit --dataset_name images {_TRAINER} --remove_unused_columns False"
+    ),
+    f"{_HF}/image-pretraining/run_mim_no_trainer.py": f"--model_name_or_path vit --dataset_name images {_OUT}",
+    f"{_HF}/language-modeling/run_fim.py": f"--model_name_or_path llama {_files('text')} {_TRAINER} --block_size 128",
+    "trl/trl/scripts/rloo.py": f"{_TRL} prompts --reward_funcs think_format_reward --max_completion_length 32",
+    "trl/examples/scripts/orpo.py": f"{_TRL} preferences",
+    "trl/examples/scripts/cpo.py": f"{_TRL} preferences",
     "trl/trl/scripts/sft.py": f"{_TRL} chats --packing --dtype bfloat16 --attn_implementation flash_attention_2",
     "trl/trl/scripts/dpo.py": f"{_TRL} preferences --use_peft --load_in_4bit",
     "trl/trl/scripts/kto.py": f"{_TRL} judgements",
@@ -52,10 +64,16 @@ CASES = {
     "diffusers/examples/text_to_image/train_text_to_image_lora.py": f"{_SD} --train_data_dir captions",
     "diffusers/examples/dreambooth/train_dreambooth.py": _SUBJECT,
     "diffusers/examples/dreambooth/train_dreambooth_lora.py": _SUBJECT,
+    "diffusers/examples/textual_inversion/textual_inversion.py": (
+        f"{_SD} --train_data_dir subject --placeholder_token <cat> --initializer_token a --max_train_steps 3000"
+    ),
+    "diffusers/examples/custom_diffusion/train_custom_diffusion.py": _SUBJECT,
     "diffusers/examples/unconditional_image_generation/train_unconditional.py": (
         f"{_OUT} --train_data_dir images/train --resolution 32 --model_config_name_or_path unet --num_epochs 20"
     ),
     "pytorch-image-models/train.py": "--data-dir images --model resnet18 --img-size 64 -b 16 -j 1 --amp --epochs 30",
     "nanoGPT/train.py": "--dataset={inputs}/tokens --n_layer=2",
 }
+# These pass an argument that transformers 5 has dropped, and get a stack of benchmarks/accuracy.
+STACKS = {"peft/examples/dora_finetuning/dora_finetuning.py": "4.55.4"}
 METRICS = ("accuracy", "squad", "seqeval", "rouge", "sacrebleu")

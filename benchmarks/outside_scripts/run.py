@@ -15,7 +15,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from cases import CASES, METRICS
+from cases import CASES, METRICS, STACKS
+
+sys.path.append(str(Path(__file__).parents[1] / "accuracy"))
+import stacks
 
 LEAST_SHARE = 0.95
 VERDICTS = ("fits", "tight", "out_of_memory")
@@ -34,10 +37,10 @@ def cpu_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def check(script: Path, arguments: str, inputs: Path) -> tuple[str, str]:
+def check(script: Path, arguments: str, inputs: Path, python: str) -> tuple[str, str]:
     """Return the verdict, and its peak or its cause."""
-    command = [sys.executable, "-m", "oomless", "check", "--gpu", "a100-40gb", "--no-verify", "--json", "-", script]
-    command += [word.format(inputs=inputs) for word in arguments.split()]
+    command = [sys.executable, "-m", "oomless", "check", "--gpu", "a100-40gb", "--no-verify", "--json", "-"]
+    command += ["--python", python, script, *(word.format(inputs=inputs) for word in arguments.split())]
     environment = {**os.environ, **OFFLINE, "NLTK_DATA": str(inputs / "nltk")}
     done = subprocess.run(command, cwd=inputs, env=environment, capture_output=True, text=True)
     report = json.loads(done.stdout or "{}")
@@ -61,8 +64,9 @@ def main() -> None:
             prepare(inputs, options.checkouts)
         judged = 0
         for path in chosen:
+            python = stacks.python_of(STACKS.get(path, stacks.CURRENT), stacks.WORK)
             before = cpu_seconds()
-            verdict, detail = check(options.checkouts / path, CASES[path], inputs)
+            verdict, detail = check(options.checkouts / path, CASES[path], inputs, python)
             judged += verdict in VERDICTS
             name = f"{path.partition('/')[0]} {Path(path).name}"
             print(f"{name:<52} {verdict:<13} {cpu_seconds() - before:4.0f} s  {detail}", flush=True)
