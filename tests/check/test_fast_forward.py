@@ -312,3 +312,20 @@ def test_function_that_follows_a_counter_still_compiles_as_one_graph(project):
             compiled(torch.ones(16, dtype=torch.long).cuda()).mean().backward()
     """
     project.rehearse(SETUP, script).fits()
+
+
+def test_counters_that_reach_compiled_code_do_not_compile_it_anew(project):
+    script = """
+        class Scaled(nn.Module):
+            def forward(self, tokens, number, rate):
+                return model(tokens) * self.warmth * rate + number
+        scaled = Scaled()
+        compiled = torch.compile(scaled, fullgraph=True, backend="eager")
+        for number in range(100_000):
+            scaled.warmth = 1 - number / 1e5
+            rate = torch._as_tensor_fullprec(number / 7)
+            compiled(torch.ones(8 + number % 20, dtype=torch.long).cuda(), number, rate).mean().backward()
+            step(TOO_LONG if number == 77_777 else 16)
+            assert rate.dtype == torch.float64 and torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 4
+    """
+    assert project.rehearse(SETUP, script).verdict == "out_of_memory"

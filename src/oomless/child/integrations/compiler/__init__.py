@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from oomless.child.integrations.compiler import activity, dynamo, inductor
+from oomless.child.integrations.compiler import activity, dynamo, inductor, numbers
 from oomless.child.tracking.tracker import timeline
 from oomless.protocol.channel import channel
 from oomless.runtime.hooks.imports import when_imported
@@ -16,6 +16,7 @@ from oomless.runtime.hooks.patching import around
 def install() -> None:
     activity.use_scratch_caches()
     when_imported("torch._dynamo.convert_frame", dynamo.install)
+    when_imported("torch._dynamo", numbers.install)
     when_imported("torch._inductor.compile_fx", inductor.install)
 
     @around(torch._TorchCompileInductorWrapper, "get_compiler_config")
