@@ -318,11 +318,11 @@ def test_counters_that_reach_compiled_code_do_not_compile_it_anew(project):
     script = """
         class Scaled(nn.Module):
             def forward(self, tokens, number, rate):
-                return model(tokens) * self.warmth * rate + number
+                return model(tokens) * self.warmth * rate + number + later
         scaled = Scaled()
         compiled = torch.compile(scaled, fullgraph=True, backend="eager")
         for number in range(100_000):
-            scaled.warmth = 1 - number / 1e5
+            scaled.warmth, later = 1 - number / 1e5, number + 0.5
             rate = torch._as_tensor_fullprec(number / 7)
             compiled(torch.ones(8 + number % 20, dtype=torch.long).cuda(), number, rate).mean().backward()
             step(TOO_LONG if number == 77_777 else 16)
