@@ -67,13 +67,21 @@ CASES = {
     "diffusers/examples/textual_inversion/textual_inversion.py": (
         f"{_SD} --train_data_dir subject --placeholder_token <cat> --initializer_token a --max_train_steps 3000"
     ),
-    "diffusers/examples/custom_diffusion/train_custom_diffusion.py": _SUBJECT,
+    "diffusers/examples/custom_diffusion/train_custom_diffusion.py": (
+        f"{_SUBJECT} --modifier_token <new> --initializer_token a --no_safe_serialization"
+    ),
     "diffusers/examples/unconditional_image_generation/train_unconditional.py": (
         f"{_OUT} --train_data_dir images/train --resolution 32 --model_config_name_or_path unet --num_epochs 20"
     ),
     "pytorch-image-models/train.py": "--data-dir images --model resnet18 --img-size 64 -b 16 -j 1 --amp --epochs 30",
     "nanoGPT/train.py": "--dataset={inputs}/tokens --n_layer=2",
 }
-# These pass an argument that transformers 5 has dropped, and get a stack of benchmarks/accuracy.
-STACKS = {"peft/examples/dora_finetuning/dora_finetuning.py": "4.55.4"}
+# These stop on any GPU with the current libraries. The report must give an error with this word.
+BROKEN = {
+    f"{_HF}/language-modeling/run_clm_no_trainer.py": "TPU",
+    f"{_HF}/language-modeling/run_mlm_no_trainer.py": "TPU",
+    f"{_HF}/image-pretraining/run_mim_no_trainer.py": "TPU",
+    f"{_HF}/language-modeling/run_fim.py": "mean",
+    "peft/examples/dora_finetuning/dora_finetuning.py": "logging_dir",
+}
 METRICS = ("accuracy", "squad", "seqeval", "rouge", "sacrebleu")

@@ -1,4 +1,6 @@
-"""Check other projects' training scripts, unedited, on small local models and data. Exits 1 if under 95% get a verdict.
+"""Check other projects' training scripts, unedited, on small local models and data.
+
+Exits 1 if under 95% of those that can run get a verdict, or if a broken one's error is not named.
 
     python benchmarks/outside_scripts/run.py CHECKOUTS [WORD ...]    # only scripts with one of the words in their path
 
@@ -15,10 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from cases import CASES, METRICS, STACKS
-
-sys.path.append(str(Path(__file__).parents[1] / "accuracy"))
-import stacks
+from cases import BROKEN, CASES, METRICS
 
 LEAST_SHARE = 0.95
 VERDICTS = ("fits", "tight", "out_of_memory")
@@ -37,10 +36,10 @@ def cpu_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def check(script: Path, arguments: str, inputs: Path, python: str) -> tuple[str, str]:
+def check(script: Path, arguments: str, inputs: Path) -> tuple[str, str]:
     """Return the verdict, and its peak or its cause."""
-    command = [sys.executable, "-m", "oomless", "check", "--gpu", "a100-40gb", "--no-verify", "--json", "-"]
-    command += ["--python", python, script, *(word.format(inputs=inputs) for word in arguments.split())]
+    command = [sys.executable, "-m", "oomless", "check", "--gpu", "a100-40gb", "--no-verify", "--json", "-", script]
+    command += [word.format(inputs=inputs) for word in arguments.split()]
     environment = {**os.environ, **OFFLINE, "NLTK_DATA": str(inputs / "nltk")}
     done = subprocess.run(command, cwd=inputs, env=environment, capture_output=True, text=True)
     report = json.loads(done.stdout or "{}")
@@ -62,16 +61,17 @@ def main() -> None:
         inputs = (options.inputs or Path(scratch, "inputs")).resolve()
         if not inputs.exists():
             prepare(inputs, options.checkouts)
-        judged = 0
+        judged = named = 0
         for path in chosen:
-            python = stacks.python_of(STACKS.get(path, stacks.CURRENT), stacks.WORK)
             before = cpu_seconds()
-            verdict, detail = check(options.checkouts / path, CASES[path], inputs, python)
+            verdict, detail = check(options.checkouts / path, CASES[path], inputs)
             judged += verdict in VERDICTS
+            named += verdict == "error" and path in BROKEN and BROKEN[path] in detail
             name = f"{path.partition('/')[0]} {Path(path).name}"
             print(f"{name:<52} {verdict:<13} {cpu_seconds() - before:4.0f} s  {detail}", flush=True)
-    print(f"{judged} of {len(chosen)} scripts got a verdict.")
-    sys.exit(judged < LEAST_SHARE * len(chosen))
+    broken = len(BROKEN.keys() & chosen)
+    print(f"{judged} of {len(chosen)} scripts got a verdict. Of {broken} that are broken, {named} got their own error.")
+    sys.exit(judged < LEAST_SHARE * (len(chosen) - broken) or named < broken)
 
 
 if __name__ == "__main__":
