@@ -33,9 +33,9 @@ def excess(ratios):
     return math.ceil(100 * (max(ratios) - 1)) / 100
 
 
-def test_every_row_that_sets_a_figure_has_a_result():
-    rows = [row for row in scores.ROWS if row["protocol"] in setups.SCRIPTS and not row.get("held_out")]
-    assert [pair.row for pair in scores.pairs()] == rows
+def test_every_row_that_can_be_re_enacted_has_a_result():
+    rows = [row for row in scores.ROWS if row["protocol"] in setups.SCRIPTS]
+    assert [pair.row for pair in (*scores.pairs(), *scores.pairs(held_out=True))] == rows
 
 
 def test_results_meet_the_targets():
@@ -92,9 +92,13 @@ def test_engine_still_gives_the_measured_figure(name, tmp_path, monkeypatch):
     assert errors == pytest.approx([0] * max(len(errors), 1), abs=0.005)
 
 
-def test_margin_holds_on_rows_that_did_not_set_it():
-    """Not on those of `generate`: what they reserve beyond their tensors is cache, which a full card gives back."""
+def test_margins_hold_on_rows_that_did_not_set_them():
     pairs = [pair for _, pair in scores.errors(scores.pairs(held_out=True), "reserved")]
-    training = [pair for pair in pairs if pair.row["settings"]["task"] != "generate"]
-    assert {pair.row["protocol"] for pair in training} >= {"fms-sft", "rasbt-speed"}
-    assert [pair.row["id"] for pair in training if 1 / (1 + pair.error("reserved")) > 1 + margin.TIGHT_MARGIN] == []
+    experts = {pair.row["settings"].get("quantization"): [] for pair in pairs if pair.has_experts}
+    for pair in pairs:
+        if pair.has_experts:
+            experts[pair.row["settings"].get("quantization")].append(pair.reserve_ratio())
+        else:
+            assert pair.reserve_ratio() <= 1 + margin.TIGHT_MARGIN, pair.row["id"]
+    assert {pair.row["protocol"] for pair in pairs} >= {"fms-sft", "ibm-sft", "rasbt-speed", "optimum-generate"}
+    assert excess(experts[None]) <= excess(experts["nf4"]) == margin.EXPERTS_MARGIN

@@ -32,9 +32,20 @@ class Pair:
             return f"xmem, {'CNNs' if 'image_size' in settings else 'language models'}"
         if protocol.endswith("-sft") and protocol != "fakegpu-sft":
             return f"{protocol}, {'FSDP' if settings['distributed'] else 'one card'}"
+        if self.is_no_peak:
+            return f"{protocol}, Qwen3"
         if "compile" in settings:
             return f"{protocol}, {'compiled' if settings['compile'] else 'eager'}"
         return protocol
+
+    @property
+    def is_no_peak(self) -> bool:
+        """These rows give the weights, the last cache and a workspace: too little for any pass over their prompt."""
+        return self.row["protocol"] == "qwen-generate" and "Qwen3" in self.row["model"]
+
+    @property
+    def has_experts(self) -> bool:
+        return "Mixtral" in self.row["model"]
 
     @property
     def has_only_the_whole_card(self) -> bool:
@@ -51,6 +62,13 @@ class Pair:
         if figure == "reserved" and self.has_only_the_whole_card and self.outcome["readings"]:
             return self.outcome["report"]["used_mib"]
         return self.outcome["readings"].get(f"{figure}_mib")
+
+    def reserve_ratio(self) -> float:
+        """The real reserve over the rehearsed one, without what a reading of the whole card has beside it."""
+        ours_mib = (
+            self.outcome["report"]["reserved_mib"] if self.has_only_the_whole_card else self.rehearsed_mib("reserved")
+        )
+        return 1 + (self.measured_mib("reserved") - self.rehearsed_mib("reserved")) / ours_mib
 
     def error(self, figure: str) -> float | None:
         measured, rehearsed = self.measured_mib(figure), self.rehearsed_mib(figure)
@@ -126,8 +144,8 @@ def tables() -> dict[str, str]:
 def missed_targets() -> list[str]:
     best, held_out = pairs("A"), pairs(held_out=True)
     everywhere = (*pairs(), *pairs(stack=stacks.CURRENT), *held_out, *pairs(stack=stacks.CURRENT, held_out=True))
-    # Inductor's plan changes with its version, and no compiled row was measured on a torch that can be rehearsed.
-    eager = [pair for pair in held_out if not pair.row["settings"].get("compile")]
+    # Inductor's plan changes with its version. modded_nanogpt.py has the compiled runs of a torch that we support.
+    eager = [pair for pair in held_out if not pair.row["settings"].get("compile") and not pair.is_no_peak]
     targets = {
         "peak allocated within 0.5% on average": mean_error(best, "allocated") <= 0.005,
         "peak allocated within 2% at worst": abs(worst_error(best, "allocated")[0]) <= 0.02,

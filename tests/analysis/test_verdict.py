@@ -12,7 +12,15 @@ from oomless.host.analysis.verdict import judge
 from oomless.host.gpus import find_card
 from oomless.protocol.events.base import decode, encode
 from oomless.protocol.events.memory import OutOfMemory, Summary
-from oomless.protocol.events.process import Doubt, LoadingRace, MissedPatch, OwnFault, Unmodelled, UsageError
+from oomless.protocol.events.process import (
+    Doubt,
+    LoadingRace,
+    MissedPatch,
+    OwnFault,
+    RoutedToExperts,
+    Unmodelled,
+    UsageError,
+)
 from oomless.records import as_json
 
 MISSED = MissedPatch(library="torch", version="9.9", name="torch.gone")
@@ -69,9 +77,16 @@ def test_usage_error_from_the_script_is_raised():
 
 
 @pytest.mark.parametrize(
-    ("room", "events", "verdict"), [(1.01, [], "tight"), (1.16, [], "fits"), (1.16, [LoadingRace()], "tight")]
+    ("room", "events", "verdict"),
+    [
+        (1.01, [], "tight"),
+        (1.16, [], "fits"),
+        (1.16, [LoadingRace()], "tight"),
+        (1.2, [LoadingRace()], "fits"),
+        (1.2, [RoutedToExperts()], "tight"),
+    ],
 )
-def test_margin_is_wider_where_loading_races(room, events, verdict):
+def test_margin_is_wider_where_loading_races_or_experts_are_routed(room, events, verdict):
     card = find_card("1GiB")
     capacity_bytes = card.context_bytes + int(room * judged("fits").peak.reserved_bytes)
     assert judged("fits", *events, card=replace(card, capacity_bytes=capacity_bytes)).verdict == verdict

@@ -79,6 +79,20 @@ LATE_CHANGES = {
         for number in range(400_000):
             step(TOO_LONG if is_late(number) else 16)
     """,
+    "a rare path that knew only the first epoch": """
+        for epoch in range(3):
+            for at in range(8000):
+                step()
+                if at % 1000 == 999:
+                    step(TOO_LONG if (epoch * 8000 + at) == 10_999 else 16)
+    """,
+    "a count that starts higher in each epoch": """
+        for epoch in range(3):
+            for number, _ in enumerate(range(8000), epoch * 8000):
+                step()
+                if number % 100 == 99:
+                    step(TOO_LONG if number == 19_999 else 16)
+    """,
     "divmod": """
         for number in range(400_000):
             step(TOO_LONG if divmod(number, 100_000) == (2, 77) else 16)

@@ -114,6 +114,7 @@ class Quantity:
 class Run:
     """What was seen between two heads."""
 
+    loop: object  # the token of the pass in which it began
     tests: list[Test]
     changes: dict[int, Change]
     values: Values  # at its end
@@ -189,6 +190,11 @@ class Path:
             if kind is Kind.LEFT and changes[-1].before is None and len({c.after for c in changes}) > 1:
                 self.is_local = True
         return is_surprise
+
+    @property
+    def has_other_constants(self) -> bool:
+        """In this pass of its loop than in the last, as with `enumerate(loader, start)`. Other paths have them too."""
+        return self.is_local and self.runs[-1].loop is not self.runs[-2].loop
 
     @property
     def is_disused(self) -> bool:

@@ -56,7 +56,7 @@ def _gradients() -> int:
 
 def _may_be_tested(reading: Reading, keys: list[str]) -> bool:
     """Return whether paths may have tested this unseen. A library's losses, rates and logs steer no step."""
-    is_counter = type(reading.value) is int and reading.kind is not Kind.LENGTH
+    is_counter = type(plain(reading.value)) is int and reading.kind is not Kind.LENGTH
     return reading.kind is not Kind.AXIS and (is_counter or syntax.is_named(keys[-1:]))
 
 
@@ -147,6 +147,7 @@ class Recorder:
             values = turn.values | draws.values
             tests = [test for test in tape.tests if paths.holds(test, values)] + self._limits(turn, changes, running)
             run = Run(
+                loop=turn.loops[-1],
                 tests=tests,
                 changes=changes,
                 values=self.values(snapshot),
@@ -169,11 +170,8 @@ class Recorder:
             is_surprise = path.note(run, {self.meters["blocks"]})
             for site in run.quantities if path.is_drifting else ():  # it is a size, and not an index
                 self.quantities[site].most_values = _FEWEST_VALUES
-            # A branch of the user's that is taken for the first time may change anything, such as a phase's name.
-            answers = {(test.site, test.answer) for test in tests if test.is_users}
-            is_novel = any((site, not answer) in self._answers for site, answer in answers - self._answers)
-            self._answers |= answers
-            self.era += self._has_flipped(path, snapshot.flags) or is_novel or (is_surprise and not path.is_drifting)
+            has_changed = self._has_flipped(path, snapshot.flags), self._is_novel(tests), path.has_other_constants
+            self.era += any(has_changed) or (is_surprise and not path.is_drifting)
             path.era, path.is_settled = self.era, path.is_settled and not tape.is_full
             self.growing.update(
                 name
@@ -187,6 +185,13 @@ class Recorder:
         self._arrival = path
         return path
 
+    def _is_novel(self, tests: list[Test]) -> bool:
+        """A branch of the user's that is taken for the first time may change anything, such as a phase's name."""
+        answers = {(test.site, test.answer) for test in tests if test.is_users} - self._answers
+        is_novel = any((site, not answer) in self._answers for site, answer in answers)
+        self._answers |= answers
+        return is_novel
+
     def _has_flipped(self, path: Path, flags: Flags) -> bool:
         """Return whether a flag differs from the path's earlier runs, and no other path has shown that since."""
         seen = self._flags[path]
@@ -199,16 +204,17 @@ class Recorder:
         return bool(news)
 
     def _find_variables(self, snapshot: Snapshot) -> Values:
-        """Return those that have changed untraced, each with its value at the last head if it was in reach there."""
+        """Return those that were taken for constants, each with its value at the last head if it was in reach there."""
         found = {}
         own = {id(vars(holder)) for holder in snapshot.followed.values()}
         for name, reading in snapshot.readings.items():
             if name not in self.variables:
                 value = plain(reading.value)
                 is_ours = reading.place is not None and id(reading.place.holder) in own
-                if is_ours or reading.kind in (Kind.LEFT, Kind.COUNT) or value is not reading.value:
+                is_traced = value is not reading.value
+                if is_ours or reading.kind in (Kind.LEFT, Kind.COUNT) or (is_traced and name not in self._latest):
                     self.variables.add(name)
-                elif self._latest.get(name, value) != value and value == value:
+                elif is_traced or (self._latest.get(name, value) != value and value == value):
                     self.variables.add(name)
                     found[name] = self._latest[name] if name in self._in_reach else None
                     for path in self._flags:

@@ -1,5 +1,6 @@
 """Mixtures of experts. A router's scores are unknown, so its choice is made up, as the one that needs most memory."""
 
+import functools
 import re
 from types import CodeType
 from typing import Any
@@ -13,6 +14,7 @@ from oomless.child.process import taint
 from oomless.child.script import user_code
 from oomless.child.tracking.tracker import modules
 from oomless.protocol.channel import channel
+from oomless.protocol.events.process import RoutedToExperts
 
 _MOST_EXPERTS = 2048
 _ROUTING = re.compile(r"MoE|Moe|MOE|Router|Expert|Gating")
@@ -38,6 +40,11 @@ def choice(tokens: int, experts: int, each: int, is_even: bool) -> Tensor:
     return (first[:, None] + torch.arange(each, device="cpu")) % experts
 
 
+@functools.cache
+def _announce() -> None:
+    channel.emit(RoutedToExperts())
+
+
 def _make_up(indices: Tensor, scores: Tensor, axis: int, each: int) -> None:
     is_last_axis = scores.dim() >= 2 and axis in (-1, scores.dim() - 1)
     if not is_last_axis or not scores.is_floating_point() or not each <= scores.shape[-1] <= _MOST_EXPERTS:
@@ -48,6 +55,7 @@ def _make_up(indices: Tensor, scores: Tensor, axis: int, each: int) -> None:
         "Which experts a token goes to is not computed. The load that needs most was taken: "
         + ("the same for all." if is_even else "every expert gets a token, and the first ones get all the rest.")
     )
+    _announce()
     taint.mark()
     shadows.write(indices, choice(indices.numel() // each, scores.shape[-1], each, is_even).view(indices.shape))
 

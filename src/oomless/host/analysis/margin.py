@@ -4,20 +4,23 @@ The bytes in tensors are predicted all but exactly, but they do not decide. When
 back only the segments that hold no tensor at all, and tries again. So a run needs something between its allocated and
 its reserved peak, and often the latter. Either of two bounds on the real reserve therefore proves a fit.
 
-Each figure is the worst among the grade A rows of benchmarks/accuracy, rounded up. A test holds them to those results.
+Each figure is the worst among the rows of its kind in benchmarks/accuracy, rounded up. A test holds them to those.
 """
 
 from oomless.common.units import size
 from oomless.host.analysis.transcript import Transcript
-from oomless.protocol.events.process import LoadingRace
+from oomless.protocol.events.process import LoadingRace, RoutedToExperts
 from oomless.records.report import Peak, Report
 
 TIGHT_MARGIN = 0.10  # a real reserve above the rehearsed one
 RACE_MARGIN = 0.18  # the same, where threads race to load a model that is being quantised
+EXPERTS_MARGIN = 0.24  # the same, where a router sends tokens to experts
 MOST_OVERHEAD = 0.43  # a real reserve above the bytes in tensors. What a rehearsal holds beyond that is taken for cache
 
 
 def of(transcript: Transcript) -> float:
+    if transcript.last(RoutedToExperts):
+        return EXPERTS_MARGIN
     return RACE_MARGIN if transcript.last(LoadingRace) else TIGHT_MARGIN
 
 

@@ -87,6 +87,10 @@ class LoadingRace(Event):
     """In the real run, threads race to load a model that is being quantised. Its reserved memory then varies."""
 
 
+class RoutedToExperts(Event):
+    """In the real run, the experts' loads change from step to step, and so do the sizes of their blocks."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class HubError:
     kind: str  # the name of huggingface_hub's class
