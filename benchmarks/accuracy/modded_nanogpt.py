@@ -54,10 +54,12 @@ def main() -> int:
     options, errors = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as name:
         write_shards(Path(name, "data", "fineweb10B"))
+        (folder := Path(name, "project")).mkdir()
+        (folder / "data").symlink_to("../data")  # records look in either place
         for pattern in (pattern for pattern in LOGS if options.words in pattern):
             log = next(options.checkout.glob(f"records/{pattern}")).read_text()
             python = stacks.python_of(LOGS[pattern], options.work.resolve())
-            ours = rehearsed_mib(log.partition("\n" + "=" * 100)[0], python, Path(name))
+            ours = rehearsed_mib(log.partition("\n" + "=" * 100)[0], python, folder)
             pairs = list(zip(ours, map(int, PEAKS.search(log).groups()), strict=True))
             errors.append(abs(pairs[0][0] / pairs[0][1] - 1))
             cells = (f"{rehearsed:,} for {real:,} MiB ({rehearsed / real - 1:+.1%})" for rehearsed, real in pairs)
