@@ -38,7 +38,7 @@ def counted(*parts):
 def test_skipped_steps_are_like_the_usual_ones_and_not_like_a_probe():
     found = counted(step(), step(), step(), step(then_skips=96, forward=LONG, is_probe=True))
     assert found.step == {FORWARD: 1, BACKWARD: 1, UPDATE: pytest.approx(2)}
-    assert found.total == pytest.approx({FORWARD: 100, BACKWARD: 100, UPDATE: 200})
+    assert found.total == pytest.approx({FORWARD: 99, LONG: 1, BACKWARD: 100, UPDATE: 200})
 
 
 def test_step_has_its_skipped_micro_batches_and_the_last_may_have_fewer():
