@@ -343,3 +343,17 @@ def test_counters_that_reach_compiled_code_do_not_compile_it_anew(project):
             assert rate.dtype == torch.float64 and torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 4
     """
     assert project.rehearse(SETUP, script).verdict == "out_of_memory"
+
+
+def test_setting_of_an_object_that_was_handed_a_loss_is_believed(project):
+    script = """
+        import types
+        helper = types.SimpleNamespace(processes=1, log=lambda value: None)
+        for _ in range(100):
+            step()
+            loss = model(torch.ones(16, dtype=torch.long).cuda()).mean().item()
+            helper.log(loss)
+            if helper.processes > 1:
+                model = model.module
+    """
+    project.rehearse(SETUP, script).fits()

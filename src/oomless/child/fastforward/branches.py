@@ -50,7 +50,11 @@ def _statement(filename: str, line: int) -> ast.If | None:
 
 def _is_ranking(test: ast.expr) -> bool:
     ranks = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
-    return isinstance(test, ast.Compare) and len(test.ops) == 1 and isinstance(test.ops[0], ranks)
+    if not (isinstance(test, ast.Compare) and len(test.ops) == 1 and isinstance(test.ops[0], ranks)):
+        return False
+    # An object that was handed a loss still knows its settings, as in `accelerator.num_processes > 1`.
+    limit = getattr(test.comparators[0], "value", None)
+    return not (isinstance(test.left, ast.Attribute) and type(limit) is int)
 
 
 @functools.cache
