@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -94,7 +95,7 @@ def test_engine_still_gives_the_measured_figure(name, tmp_path, monkeypatch):
 
 def test_margins_hold_on_rows_that_did_not_set_them():
     pairs = [pair for _, pair in scores.errors(scores.pairs(held_out=True), "reserved")]
-    experts = {pair.row["settings"].get("quantization"): [] for pair in pairs if pair.has_experts}
+    experts = defaultdict(list)
     for pair in pairs:
         if pair.has_experts:
             experts[pair.row["settings"].get("quantization")].append(pair.reserve_ratio())

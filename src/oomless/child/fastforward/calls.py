@@ -28,25 +28,22 @@ def _as_list(value: Any) -> list[Any] | None:
     return items if all(type(item) in (int, float) for item in items) else None
 
 
-def tracing(function: Callable[..., Any]) -> Callable[..., Any]:
-    @relay
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if kwargs or not any(map(is_live, args)) or (name := _name_in_formulas(function)) is None:
-            return function(*args, **kwargs)
-        tables = {at: _as_list(arg) for at, arg in enumerate(args) if not isinstance(traced.unboxed(arg), (int, float))}
-        if None in tables.values():
-            return function(*args)
+@relay
+def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or not any(map(is_live, args)) or (name := _name_in_formulas(function)) is None:
+        return function(*args, **kwargs)
+    tables = {at: _as_list(arg) for at, arg in enumerate(args) if not isinstance(traced.unboxed(arg), (int, float))}
+    if None in tables.values():
+        return function(*args)
 
-        def with_tables(*numbers: Any) -> Any:
-            rest = iter(numbers)
-            return function(*(arg if at in tables else next(rest) for at, arg in enumerate(args)))
+    def with_tables(*numbers: Any) -> Any:
+        rest = iter(numbers)
+        return function(*(arg if at in tables else next(rest) for at, arg in enumerate(args)))
 
-        form = f"{name}({', '.join(repr(tables[at]) if at in tables else '{}' for at in range(len(args)))})"
-        numbers = (arg for at, arg in enumerate(args) if at not in tables)
-        is_stepping = function is int or name.endswith(("floor", "ceil", "trunc", "round"))
-        return traced.apply(sys._getframe(1), with_tables, form, *numbers, is_stepping=is_stepping)
-
-    return call
+    form = f"{name}({', '.join(repr(tables[at]) if at in tables else '{}' for at in range(len(args)))})"
+    numbers = (arg for at, arg in enumerate(args) if at not in tables)
+    is_stepping = function is int or name.endswith(("floor", "ceil", "trunc", "round"))
+    return traced.apply(sys._getframe(1), with_tables, form, *numbers, is_stepping=is_stepping)
 
 
 class Members:

@@ -254,10 +254,11 @@ class Pacer:
         if is_growing or loop.is_users or arrival.is_drifting:
             return 1 + is_growing
         stale = (name for path in outlook.last_turns for name in forecast.left_stale(path))
-        if not any(syntax.is_named_in_a_function(self._recorder.names.keys(name)[-1:]) for name in stale):
+        keys = (self._recorder.names.keys(name)[-1:] for name in stale)
+        if not outlook.landings or not any(map(syntax.is_named_in_a_function, keys)):
             return 0
         # A loader that fetches ahead has made its last batches before the last steps can change the data.
-        return 1 + min(outlook.covered - outlook.landings[-1].iterations, 1) if outlook.landings else 0
+        return 1 + min(outlook.covered - outlook.landings[-1].iterations, 1)
 
     def _is_worthwhile(self, place: _Place, iterations: int) -> bool:
         launches = iterations * max(place.notes.turn_launches, 10)

@@ -54,6 +54,11 @@ def _gradients() -> int:
     return len({id(weight) for weight in weights if weight.is_leaf and weight.grad is not None and weight.is_cuda})
 
 
+def _drives(iterator: int, running: list[Loop]) -> bool:
+    """Return whether one of these loops takes its items from the iterator with this id."""
+    return any(id(leaf) == iterator for loop in running if loop.cursor for leaf in leaves(loop.cursor.items))
+
+
 def _may_be_tested(reading: Reading, keys: list[str]) -> bool:
     """Return whether paths may have tested this unseen. A library's losses, rates and logs steer no step."""
     is_counter = type(plain(reading.value)) is int and reading.kind is not Kind.LENGTH
@@ -217,7 +222,7 @@ class Recorder:
                 elif is_traced or (self._latest.get(name, value) != value and value == value):
                     self.variables.add(name)
                     found[name] = self._latest[name] if name in self._in_reach else None
-                    for path in self._flags:
+                    for path in (path for some in self.known.values() for path in some.values()):
                         path.runs[-1].values[name] = self._latest[name]
                 self._latest[name] = value
         return found
@@ -241,13 +246,12 @@ class Recorder:
         """Return the tests that built-in iterators and containers make for themselves."""
         tests = [Test(name, f"(v[{name}] >= {most})", turn.values[name] >= most) for name, most in turn.lengths.items()]
         tests = [test for test in tests if test.site in changes or test.answer]
-        going_on = {id(leaf) for loop in running if loop.cursor for leaf in leaves(loop.cursor.items)}
         for name, iterator in self._countdowns.items():
             before, change = turn.values[name], changes.get(name)
             if change is not None and change.stride > 0:
                 tests.append(Test(name, f"(v[{name}] < {-change.stride})", before < -change.stride))
                 tests.append(Test((name, "left"), f"(v[{name}] <= {-change.stride})", True))
-            elif before == 0 and (change is not None or (self._loops.has_run_out and iterator not in going_on)):
+            elif before == 0 and (change is not None or (self._loops.has_run_out and not _drives(iterator, running))):
                 tests.append(Test((name, "end"), f"(v[{name}] == 0)", True))
         return tests
 

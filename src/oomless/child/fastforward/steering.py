@@ -1,6 +1,7 @@
 """What the rewritten code calls."""
 
 import datetime
+import functools
 import sys
 from typing import Any
 
@@ -29,7 +30,7 @@ def _is_following() -> bool:
 
 
 def callee(function: Any) -> Any:
-    return calls.tracing(function) if _is_following() and tape.turn else function
+    return functools.partial(calls.call, function) if _is_following() and tape.turn else function
 
 
 def members(container: Any) -> Any:
