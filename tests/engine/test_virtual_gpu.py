@@ -39,18 +39,30 @@ def test_observing_does_not_change_what_pytorch_allocates(project):
     card = {"CAPACITY_BYTES": 14912 * MIB, "SM": 75, "PROCESSORS": 40}
     bare = {f"OOMLESS_GPU_{name}": str(value) for name, value in card.items()}
     bare |= {"LD_PRELOAD": str(device.LIBRARY), "TORCH_DISABLE_NATIVE_JIT": "1"}
+    # Like a rehearsal, it ends without tearing PyTorch down, where autograd's thread can race with Python's end.
+    program = "import os, runpy; runpy.run_path('train.py'); os._exit(0)"
     alone = subprocess.run(
-        [sys.executable, "train.py"],
-        cwd=project.folder,
-        env=os.environ | bare,
-        capture_output=True,
-        text=True,
-        check=True,
+        [sys.executable, "-u", "-c", program], cwd=project.folder, env=os.environ | bare, capture_output=True, text=True
     )
+    assert alone.returncode == 0, alone.stderr
     assert len(peaks(alone.stdout)) == 3
     for observed, unobserved in zip(peaks(outcome.log), peaks(alone.stdout), strict=True):
         assert observed == pytest.approx(unobserved, rel=0.001)
     assert outcome.peak_bytes == max(allocated for allocated, _ in peaks(outcome.log))
+
+
+def test_host_memory_is_not_taken_for_the_cards_under_an_unlimited_stack(project):
+    """Clusters often set that, and Linux then maps memory at far lower addresses."""
+    project.write(
+        "pinned.py",
+        """
+        import torch
+
+        assert torch.empty(64 << 20, dtype=torch.uint8, pin_memory=True).is_pinned()
+        torch.nn.Linear(8, 8).cuda()(torch.ones(8, device="cuda")).sum().backward()
+        """,
+    )
+    project.check("--", "bash", "-c", "ulimit -s unlimited; python pinned.py").fits()
 
 
 def test_card_answers_as_the_catalogue_says(project):

@@ -4,9 +4,10 @@
 
 #include "virtual_gpu.h"
 
-// No memory stands behind these addresses, so `ulimit -v` is no obstacle. Linux maps nothing of its own this low.
-#define FLOOR ((uintptr_t)0x100000000000)
-#define CEILING ((uintptr_t)0x400000000000)
+// No memory stands behind these addresses, so `ulimit -v` is no obstacle. Linux maps nothing of its own between them:
+// under `ulimit -s unlimited` it goes down from 0x1555..., and in its legacy layout up from 0x2aaa....
+#define FLOOR ((uintptr_t)0x160000000000)
+#define CEILING ((uintptr_t)0x2a0000000000)
 
 typedef struct {
   uintptr_t start;
