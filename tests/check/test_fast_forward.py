@@ -24,7 +24,11 @@ SETUP = """
 """
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))])
+# A bank that cuts itself back or is emptied, beside sizes that rise, are drawn, or are large once.
+BANKS = (31, 84, 126, 210, 376)
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3, *BANKS))])
 def test_generated_script_gets_the_verdict_and_the_peak_of_the_full_run(project, seed):
     def run(folder, words):
         return dataclasses.astuple(project.run(*words))

@@ -25,6 +25,7 @@ _uniform = _generator.random
 class _Draw:
     name: int  # of its variable
     waiting: list[Any]  # values that it has yet to take
+    extremes: list[Any]
     low: Any = 0
     high: Any = 0
 
@@ -73,6 +74,11 @@ class Draws:
             if draw.name in values and not draw.waiting:
                 draw.waiting = [values[draw.name]] * turns
 
+    def repeat_extremes(self) -> None:
+        """More is kept on the card than when they were run."""
+        for draw in self._draws.values():
+            draw.waiting = draw.waiting or list(draw.extremes)
+
     @property
     def is_wanted(self) -> bool:
         return bool(tape.turn) and not self._is_left_alone and user_code.is_users(_caller())
@@ -87,7 +93,7 @@ class Draws:
                 waiting = [high - (high - low) * _RAREST, low + (high - low) * _RAREST]
             else:
                 waiting = list(range(high, low - 1, -1)) if high - low < 8 else [high, low]
-            self._draws[site] = _Draw(self.name_of(site), waiting, low, high)
+            self._draws[site] = _Draw(self.name_of(site), waiting, waiting[:1] + waiting[1:][-1:], low, high)
         draw = self._draws[site]
         if extremes is None and type(high) is int and high > draw.high + 8 and not draw.waiting:
             draw.waiting = [high]  # its range has widened over a jump
@@ -107,11 +113,8 @@ class Draws:
 
         def extremes() -> list[int]:
             possible = [at for at in range(len(options)) if weights is None or weights[at] > 0]
-            return (
-                possible
-                if len(possible) <= _MOST_OPTIONS
-                else [max(possible, key=lambda at: self.size_of(options[at]))]
-            )
+            possible.sort(key=lambda at: -self.size_of(options[at]))
+            return possible if len(possible) <= _MOST_OPTIONS else possible[:1]
 
         return int(self.follow(at, 0, len(options) - 1, extremes))
 

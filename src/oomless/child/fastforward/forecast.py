@@ -29,6 +29,7 @@ class Landing:
 class Outlook:
     landings: collections.deque[Landing] = field(default_factory=lambda: collections.deque(maxlen=4))  # the last ones
     covered: int = 0  # iterations
+    crest: int = 0  # the last of them with the most blocks in use
     is_at_end: bool = False  # of the loop
     last_turns: dict[Path, int] = field(default_factory=dict)  # the last iteration in which each path is taken
     records: dict[Site, tuple[Any, int]] = field(default_factory=dict)  # each quantity's largest value, and when
@@ -92,10 +93,16 @@ def _cycles(recent: list[_Program]) -> Iterator[list[_Program]]:
 
 class Forecast:
     def __init__(
-        self, known: dict[Hashable, list[Path]], quantities: dict[Site, Quantity], head: Hashable, arrival: Path
+        self,
+        known: dict[Hashable, list[Path]],
+        quantities: dict[Site, Quantity],
+        head: Hashable,
+        arrival: Path,
+        blocks: int,
     ) -> None:
         """`arrival` is the path that has just led to `head`. A jump lands only after the same, so in the same phase."""
         self._known, self._quantities, self._head, self._arrival = known, quantities, head, arrival
+        self._blocks = blocks  # the variable that counts those in use on the card
         self._vector: set[int] = set()  # the variables that a leap follows
         self.live = paths.live_names(path for some in known.values() for path in some)
 
@@ -105,8 +112,8 @@ class Forecast:
         numbers = {name: change for name, change in path.runs[-1].changes.items() if change.kind is Kind.NUMBER}
         return {name for name, change in numbers.items() if name not in followed or change.formula is None}
 
-    def run(self, start: Values, bounds: Values, most: float = math.inf, steady: int | None = None) -> Outlook:
-        """Go on for `most` iterations, with no variable above its bound, and `steady` no higher at any landing."""
+    def run(self, start: Values, bounds: Values, most: float = math.inf, steady: bool = False) -> Outlook:
+        """Go on for `most` iterations, with no variable above its bound, and if `steady` no more blocks at a landing."""
         programs = {
             head: [_Program(path, self.live, self._quantities, bounds) for path in some]
             for head, some in self._known.items()
@@ -117,6 +124,7 @@ class Forecast:
         values, head, depth = dict(start), self._head, self._arrival.ends_turn_of
         outlook, path, recent, pause = Outlook(), self._arrival, list[_Program](), _SHORTEST_WINDOW
         deadline, self._vector = time.process_time() + _MOST_SECONDS, self.live | bounds.keys()
+        most_blocks = start[self._blocks]
         while outlook.covered < most:
             for name, draw in draws.get(head, {}).items():
                 values[name] = draw()
@@ -129,8 +137,10 @@ class Forecast:
             outlook.last_turns[path] = outlook.covered
             outlook.covered += path.ends_turn_of == depth
             if path is self._arrival:
-                if steady is not None and values[steady] > start[steady]:
+                if steady and values[self._blocks] > start[self._blocks]:
                     break
+                if values[self._blocks] >= most_blocks:
+                    most_blocks, outlook.crest = values[self._blocks], outlook.covered
                 if most == math.inf and all(values.get(name) == start.get(name) for name in self.live):
                     return Outlook()  # nothing that is followed will end this loop
                 outlook.landings.append(Landing(outlook.covered, dict(values)))
@@ -163,7 +173,7 @@ class Forecast:
             return program
         return None
 
-    def _leap(self, cycle: list[_Program], values: Values, outlook: Outlook, most: float, steady: int | None) -> bool:
+    def _leap(self, cycle: list[_Program], values: Values, outlook: Outlook, most: float, steady: bool) -> bool:
         """If a cycle of paths moves each variable evenly, test its later rounds all at once."""
         if any(program.path.runs[-1].draws for program in cycle):
             return False
@@ -172,7 +182,7 @@ class Forecast:
             return False
         strides = {name: value - values[name] for name, value in after.items() if value != values.get(name, value)}
         turns = sum(program.path.ends_turn_of == self._arrival.ends_turn_of for program in cycle)
-        if turns and steady in strides:
+        if turns and steady and self._blocks in strides:
             return False
         rounds, size = 0, 256
         while size <= _LONGEST_LEAP * 8:

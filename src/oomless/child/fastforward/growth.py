@@ -70,8 +70,10 @@ class Leak:
         """Kept blocks may leave gaps between them, so that the card fills this much faster than their sizes say."""
         if not self.has_shown_its_gaps or not self.blocks:
             return self._spread
-        (first, first_bytes), (last, last_bytes) = self._segments[1], self._segments[-1]
-        spread = (last_bytes - first_bytes) / max(last - first, 1) / self.block_bytes
+        rises = [(now[0] - then[0], now[1] - then[1]) for then, now in itertools.pairwise(self._segments[1:])]
+        rises.remove(max(rises, key=lambda rise: rise[1] / max(rise[0], 1)))  # it may be a larger step's
+        blocks, reserved_bytes = map(sum, zip(*rises, strict=True))
+        spread = reserved_bytes / max(blocks, 1) / self.block_bytes
         return min(spread, 2.0) if spread > 1.04 else 1.0
 
     def restart(self) -> None:

@@ -52,6 +52,7 @@ class _Notes:
     lookups: Lookups = field(default_factory=Lookups)
     leak: growth.Leak | None = None
     leak_phase: Path | None = None  # it is measured after this path only: gradients outlive a micro-batch too
+    leak_era: int = 0  # in which it is measured: a step that needs more leaves no gaps by that
     leak_turn: int = 0  # in which it was last looked at
     is_near_failure: bool = False
     span: int = 0  # the most iterations that a forecast has covered
@@ -153,7 +154,7 @@ class Pacer:
             if arrival is not None and len(arrival.runs) == 1:
                 notes.leak.restart()
                 notes.leak_phase = None
-            elif arrival is notes.leak_phase:
+            elif arrival is notes.leak_phase and notes.leak_era == recorder.era:
                 notes.leak.observe()
         landing = place = None
         if arrival is not None:
@@ -199,7 +200,7 @@ class Pacer:
                 ]
                 known[at].sort(key=lambda path: (path.is_disused, -len(path.runs[-1].tests)))
                 pending += [path.target for path in known[at] if path.depth > place.depth]
-        return Forecast(known, recorder.quantities, head, place.arrival)
+        return Forecast(known, recorder.quantities, head, place.arrival, recorder.meters["blocks"])
 
     def _plan(self, place: _Place, head: Hashable) -> Landing | None:
         loop, notes, arrival = place.loop, place.notes, place.arrival
@@ -221,14 +222,17 @@ class Pacer:
             for n, s in sources.items()
             if s.total == UNKNOWN_TOTAL
         }
-        forecast, steady = self._forecast(place, head), blocks if notes.is_near_failure else None
+        forecast, steady = self._forecast(place, head), notes.is_near_failure
         outlook = forecast.run(place.values, bounds, most, steady)
         if not outlook.landings:
             draws.force(outlook.draws, 1)
             return None
+        if notes.leak is not None and 3 < outlook.crest < outlook.covered - 3:
+            most = outlook.crest  # sizes may rise, so a bank that is emptied now and then is run when last full
+            outlook = forecast.run(place.values, bounds, most, steady)
         far, limit = outlook.landings[-1], self._limit_for_growth(place, outlook.landings[-1])
         if limit == 0:
-            steady, limit = blocks, math.inf
+            steady, limit = True, math.inf
         is_growing = limit < math.inf or far.values[blocks] > place.values[blocks]
         most = min(most, limit, self._limit_for_sizes(place, outlook, is_growing))
         if most < outlook.covered or (steady and far.values[blocks] > place.values[blocks]):
@@ -311,8 +315,8 @@ class Pacer:
             return limit
         if notes.leak is None:
             notes.leak, notes.leak_turn = self._leaks[place.loop.site], place.loop.turns
-        if notes.leak_phase is None or notes.leak_phase.era != self._recorder.era:
-            notes.leak_phase = place.arrival
+        if notes.leak_phase is None or notes.leak_era != self._recorder.era:
+            notes.leak_phase, notes.leak_era = place.arrival, self._recorder.era
             notes.leak.restart()
             notes.leak.observe()
         if not notes.leak.blocks:
@@ -382,17 +386,20 @@ class Pacer:
                 room_bytes = size_bytes - (allocator.level().allocated_bytes - before.allocated_bytes)
                 kept, newest = growth.fill_in(snapshot.readings[name].subject, items, room_bytes)
                 if newest is not None:
-                    companion, share = newest, min(share, (kept + len(items)) / added)
+                    companion, share = newest, min(share, kept / added)
         after = allocator.level()
         left_bytes = size_bytes * share - (after.allocated_bytes - before.allocated_bytes)
         if left_bytes > size_bytes / 200:
             blocks = round(debt.blocks * share) - (after.blocks - before.blocks)
             self.fillers.add(int(left_bytes), blocks, debt.leak, companion)
-        gap_bytes = size_bytes * share * debt.leak.spread - (allocator.level().reserved_bytes - before.reserved_bytes)
-        if debt.leak.spread > 1 and gap_bytes > size_bytes * share / 25:  # blocks taken in a row lie closer together
+        gap_bytes = size_bytes * share * (debt.leak.spread - 1) - max(
+            allocator.level().idle_bytes - before.idle_bytes, 0
+        )
+        if gap_bytes > size_bytes * share / 25:  # blocks taken in a row lie closer together
             self.fillers.add(int(gap_bytes), 0, debt.leak, companion)
         self._carried_bytes += int(size_bytes * share)
         debt.leak.restart()
+        draws.repeat_extremes()
         now = snapshot.readings[self._recorder.meters["clock"]]
         self._recorder.read_meters(snapshot)
         snapshot.readings[self._recorder.meters["clock"]] = now

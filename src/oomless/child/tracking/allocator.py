@@ -24,6 +24,10 @@ class Level:
     requested_bytes: int  # free of the allocator's rounding, which depends on what lay in its cache
     blocks: int
 
+    @property
+    def idle_bytes(self) -> int:
+        return self.reserved_bytes - self.allocated_bytes
+
 
 def _peaks(stats: dict[str, Any]) -> Iterator[tuple[tuple[str, str], dict[str, int]]]:
     for name, pools in stats.items():
