@@ -132,7 +132,7 @@ def test_process_waits_before_whatever_may_differ_between_rehearsals(monkeypatch
         "import os\nos.environ['A'] = os.path.join('a')\nwarnings.simplefilter('ignore')\ndef f(): g()\nimport torch\n"
     )
     statements = forking.with_waiting_point(ast.parse(start + line)).body
-    assert [at for at, statement in enumerate(statements) if ".wait()" in ast.unparse(statement)] == [5]
+    assert [at for at, statement in enumerate(statements) if ".after_imports()" in ast.unparse(statement)] == [5]
 
 
 def test_fork_that_has_read_the_keyboard_leaves_the_next_one_unsuspected(project):

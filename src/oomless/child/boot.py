@@ -58,9 +58,14 @@ def _restart_under_the_runner() -> None:
 
 def _collect_seldom_while_importing() -> None:
     """A fifth of the import's time goes to collections that find nothing. The script's own come as they would."""
-    usual = gc.get_threshold()
-    gc.set_threshold(200_000, *usual[1:])
-    lifecycle.at_cuda_start.append(lambda: gc.set_threshold(*usual))
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(200_000, middle, old)
+
+    def collect_as_usual() -> None:
+        # A full collection waits for a quarter more objects, and Python leaves the frozen ones out of that count.
+        gc.set_threshold(young, middle, max(old, gc.get_freeze_count() // max(4 * young * middle, 1)))
+
+    lifecycle.at_cuda_start.append(collect_as_usual)
 
 
 def start() -> None:

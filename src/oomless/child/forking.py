@@ -6,6 +6,7 @@ library reads the arguments or starts CUDA. A process that cannot be forked by t
 
 import ast
 import contextlib
+import gc
 import json
 import os
 import sys
@@ -95,7 +96,7 @@ def _next_order(folder: str) -> dict[str, Any]:
 class ForkServer:
     def __init__(self, folder: str | None) -> None:
         self._folder = folder  # None once the moment has passed, and in the script's own children
-        self._has_counted_devices = False
+        self._has_counted_devices = self._has_imported = False
         self._pid = os.getpid()
 
     def is_the_scripts_process(self) -> bool:
@@ -103,10 +104,10 @@ class ForkServer:
         return os.getpid() == self._pid
 
     def with_waiting_point(self, module: ast.Module) -> ast.Module:
-        """Put a call of `wait` after a user's file's imports. The first that is reached counts."""
+        """Put a call of `after_imports` after those of a user's file. The first that is reached counts."""
         at = next((at for at, statement in enumerate(module.body) if not _is_harmless(statement)), None)
-        if self._folder is not None and at is not None:
-            call = ast.parse(f"__import__('sys').modules[{__name__!r}].wait()").body[0]
+        if not self._has_imported and at is not None:
+            call = ast.parse(f"__import__('sys').modules[{__name__!r}].after_imports()").body[0]
             for node in ast.walk(call):
                 ast.copy_location(node, module.body[at])
             module.body.insert(at, call)
@@ -136,6 +137,13 @@ class ForkServer:
             for descriptor in (1, 2):
                 os.dup2(output, descriptor)
             os.close(output)
+
+    def after_imports(self) -> None:
+        """What they made is no garbage. Frozen, it costs a `gc.collect()` no time, and a fork no copied pages."""
+        if not self._has_imported:
+            gc.freeze()
+        self._has_imported = True
+        self.wait()
 
     def wait(self) -> None:
         folder, self._folder = self._folder, None
@@ -171,4 +179,4 @@ class ForkServer:
 
 _server = ForkServer(os.environ.pop(variables.FORKS, None))
 install, wait, watched, with_waiting_point = _server.install, _server.wait, _server.watched, _server.with_waiting_point
-is_the_scripts_process = _server.is_the_scripts_process
+is_the_scripts_process, after_imports = _server.is_the_scripts_process, _server.after_imports

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from oomless.child.fastforward.traced import tape, traced
+from oomless.child.fastforward.traced import apply, tape, traced
 from oomless.child.script import user_code
 
 _READ_SECONDS = 1e-4  # by which each reading moves it, so that no duration is zero
@@ -20,7 +20,8 @@ class _Reader:
     def __init__(self, clock: "Clock", original: Callable[[], float]) -> None:
         self._clock, self.__wrapped__ = clock, original
         self.__name__ = self.__qualname__ = original.__name__
-        self._origin_seconds = original() - _monotonic()
+        self._is_in_nanoseconds = original.__name__.endswith("_ns")
+        self._origin_seconds = original() / (1e9 if self._is_in_nanoseconds else 1) - _monotonic()
 
     def __call__(self) -> Any:
         clock = self._clock
@@ -32,7 +33,8 @@ class _Reader:
             and str(frame.f_globals.get("__name__")).partition(".")[0] not in clock.readers
         ):
             return self.__wrapped__()
-        return clock.read(self._origin_seconds)
+        seconds = clock.read(self._origin_seconds)
+        return apply(frame, int, "int({})", seconds * 1e9) if self._is_in_nanoseconds else seconds
 
     def __reduce__(self) -> Any:
         return getattr, (time, self.__name__)
@@ -70,7 +72,7 @@ class Clock:
         return self.read(_WALL_ORIGIN_SECONDS + zone_seconds)
 
     def install(self) -> None:
-        for name in ("time", "monotonic", "perf_counter"):
+        for name in ("time", "monotonic", "perf_counter", "time_ns", "monotonic_ns", "perf_counter_ns"):
             setattr(time, name, _Reader(self, getattr(time, name)))
 
 

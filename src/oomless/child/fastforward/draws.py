@@ -1,45 +1,60 @@
-"""Random numbers that the user's code draws in a loop. Each is made to take its extremes, and is traced."""
+"""Random numbers that the user's code draws in a loop. Each is made to take its extremes, and is traced.
+
+A distribution is known only by samples from a generator of ours, so all are followed alike.
+"""
 
 import contextlib
+import functools
+import itertools
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from oomless.child.fastforward.traced import Site, plain, site_of, tape, traced
+from oomless.child.fastforward.traced import Site, plain, site_of, tape, traced, unboxed
 from oomless.child.script import user_code
 from oomless.common.user_code import is_ours
 from oomless.runtime.hooks.imports import when_imported
 from oomless.runtime.hooks.patching import around
 
-_RAREST = 1e-6  # an event that is less likely in one step is not forced
-_MOST_OPTIONS = 32  # each of which is tried
+Sampler = Callable[[int], list[Any]]  # given how many to draw
+
+_SAMPLES = 100_000  # an event that is rarer than one in these is left for the forecast to find
+_MOST_VALUES, _MOST_OPTIONS = 8, 32  # of a number and of a choice, each of which is tried
 _MOST_TRACED = 4  # in one turn; each can double the number of paths
-_generator = random.Random(0)
-_uniform = _generator.random
+_MOST_FORCED = 256  # at one place in one turn: the script may draw until it gets another value
+_NOT_NUMBERS = ("seed", "get", "set", "shuffle", "permut", "spawn", "choice", "sample", "bit_generator")
 
 
 @dataclass
 class _Draw:
     name: int  # of its variable
-    waiting: list[Any]  # values that it has yet to take
-    extremes: list[Any]
-    low: Any = 0
-    high: Any = 0
+    arguments: list[Any] = field(default_factory=list)  # of its latest call
+    sampled_for: list[Any] | None = None  # the arguments that gave these extremes
+    extremes: list[Any] = field(default_factory=list)  # the largest first
+    waiting: list[Any] = field(default_factory=list)  # values that it has yet to take, or functions that give one
+    erratic_turns: int = 0
+    sample: Sampler = lambda count: [0] * count
 
-    def again(self) -> Any:
-        if type(self.low) is int:
-            return self.low + int(_uniform() * (self.high - self.low + 1))
-        return self.low + _uniform() * (self.high - self.low)
+    def repeat_extremes(self) -> None:
+        self.waiting = self.waiting or [lambda: self.extremes[0], lambda: self.extremes[-1]]
+
+    def sampler(self) -> Callable[[], Any]:
+        return itertools.chain.from_iterable(map(self.sample, itertools.repeat(1024))).__next__
 
 
 def _caller() -> FrameType:
     frame = sys._getframe(1)
-    while frame.f_back is not None and is_ours(frame.f_code.co_filename):
+    while frame.f_back and (is_ours(name := frame.f_code.co_filename) or "/torch/distributions/" in name):
         frame = frame.f_back
     return frame
+
+
+def _extremes(sample: Sampler) -> list[Any]:
+    values = set(sample(_SAMPLES))
+    return sorted(values, reverse=True) if len(values) <= _MOST_VALUES else [max(values), min(values)]
 
 
 class Draws:
@@ -47,7 +62,8 @@ class Draws:
         self.name_of: Callable[[Site], int] = hash
         self.size_of: Callable[[Any], int] = lambda option: 0
         self.values: dict[int, Any] = {}  # drawn in this turn, by variable
-        self._forced: dict[Site, Any] = {}  # in this turn
+        self.followed_kinds: dict[Any, type] = {}  # of generator, by the class that the user's code names
+        self._forced: dict[Site, Iterator[Any]] = {}  # in this turn
         self._draws: dict[Site, _Draw] = {}
         self._is_left_alone = False
 
@@ -64,7 +80,7 @@ class Draws:
             self._is_left_alone = before
 
     def samplers(self) -> dict[int, Callable[[], Any]]:
-        return {draw.name: draw.again for draw in self._draws.values() if draw.name in self.values}
+        return {draw.name: draw.sampler() for draw in self._draws.values() if draw.name in self.values}
 
     def waiting(self) -> set[int]:
         return {draw.name for draw in self._draws.values() if draw.waiting}
@@ -77,32 +93,41 @@ class Draws:
     def repeat_extremes(self) -> None:
         """More is kept on the card than when they were run."""
         for draw in self._draws.values():
-            draw.waiting = draw.waiting or list(draw.extremes)
+            draw.repeat_extremes()
+
+    def count_erratic(self, names: set[int]) -> None:
+        for draw in self._draws.values():
+            draw.erratic_turns += draw.name in names
 
     @property
     def is_wanted(self) -> bool:
         return bool(tape.turn) and not self._is_left_alone and user_code.is_users(_caller())
 
-    def follow(self, value: Any, low: Any, high: Any, extremes: Callable[[], list[Any]] | None = None) -> Any:
-        """Return the number to hand out in place of one that was drawn between these bounds, both included."""
-        site, low, high = site_of(_caller()), plain(low), plain(high)
-        if site not in self._draws:
-            if extremes is not None:
-                waiting = extremes()
-            elif type(low) is float:
-                waiting = [high - (high - low) * _RAREST, low + (high - low) * _RAREST]
-            else:
-                waiting = list(range(high, low - 1, -1)) if high - low < 8 else [high, low]
-            self._draws[site] = _Draw(self.name_of(site), waiting, waiting[:1] + waiting[1:][-1:], low, high)
-        draw = self._draws[site]
-        if extremes is None and type(high) is int and high > draw.high + 8 and not draw.waiting:
-            draw.waiting = [high]  # its range has widened over a jump
-        draw.low, draw.high = low, high
+    def _hand_out(self, value: Any, arguments: list[Any], extremes: Callable[[], list[Any]]) -> tuple[_Draw, Any]:
+        site = site_of(_caller())
+        draw = self._draws.setdefault(site, _Draw(self.name_of(site)))
+        pairs = zip(arguments, draw.arguments, strict=False)
+        if any(type(now) is type(then) is int and now > then + _MOST_VALUES for now, then in pairs):
+            draw.repeat_extremes()  # its range has widened over a jump
+        draw.arguments = arguments
         if site not in self._forced:
-            self._forced[site] = draw.waiting.pop(0) if draw.waiting else None
-        if self._forced[site] is not None:
-            value = min(max(self._forced[site], low), high)
-        if draw.name in self.values or len(self.values) >= _MOST_TRACED or extremes is not None:
+            is_new = draw.sampled_for is None
+            if is_new or (draw.waiting and draw.sampled_for != arguments):
+                draw.extremes, draw.sampled_for = extremes(), arguments
+            draw.waiting += draw.extremes if is_new else []
+            forced = [each() if callable(each) else each for each in draw.waiting[:1]]
+            self._forced[site] = iter(
+                [min(max(each, min(draw.extremes)), max(draw.extremes)) for each in forced] * _MOST_FORCED
+            )
+            del draw.waiting[:1]
+        return draw, next(self._forced[site], value) if draw.sampled_for == arguments else value
+
+    def follow(self, value: Any, arguments: list[Any], sample: Sampler) -> Any:
+        """Return the number to hand out in place of one that was drawn. Equal arguments mean the same distribution."""
+        with self.left_alone():
+            draw, value = self._hand_out(value, arguments, functools.partial(_extremes, sample))
+        draw.sample = sample
+        if draw.name in self.values or len(self.values) >= _MOST_TRACED or draw.erratic_turns > _MOST_VALUES:
             self.values.setdefault(draw.name, value)
             return value
         self.values[draw.name] = value
@@ -116,19 +141,30 @@ class Draws:
             possible.sort(key=lambda at: -self.size_of(options[at]))
             return possible if len(possible) <= _MOST_OPTIONS else possible[:1]
 
-        return int(self.follow(at, 0, len(options) - 1, extremes))
+        draw, at = self._hand_out(at, [len(options)], extremes)
+        self.values.setdefault(draw.name, at)
+        return at
+
+    def _follow_numbers(self, owner: Any, own: Any, sample: Callable[..., list[Any]]) -> None:
+        """`owner` is a module or a class that draws as the generator `own` does."""
+
+        def draw(method: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+            value = original(*args, **kwargs)
+            if not self.is_wanted or type(number := unboxed(plain(value))) not in (int, float):
+                return value
+            given = [unboxed(plain(each)) for each in args[isinstance(owner, type) :]]
+            named = {key: unboxed(plain(each)) for key, each in kwargs.items()}
+            if not all(type(each) in (int, float, bool, str, type) for each in (*given, *named.values())):
+                return value
+            return self.follow(number, [*given, *named.values()], functools.partial(sample, method, given, named))
+
+        for name in dir(own):
+            if callable(method := getattr(own, name)) and not name.startswith(("_", *_NOT_NUMBERS)):
+                around(owner, name, optional=True)(functools.partial(draw, method))
 
     def _follow_python(self, owner: Any) -> None:
         """`owner` is the module, or the class, whose methods take the generator first."""
         skip = int(isinstance(owner, type))
-
-        def number(bounds: Callable[..., tuple[Any, Any] | None]) -> Callable[..., Any]:
-            def draw(original: Any, *args: Any, **kwargs: Any) -> Any:
-                value = original(*args, **kwargs)
-                found = bounds(*args[skip:]) if self.is_wanted and not kwargs else None
-                return value if found is None else self.follow(plain(value), *found)
-
-            return draw
 
         def choose(original: Any, *args: Any, **kwargs: Any) -> Any:
             options = args[skip] if len(args) > skip else None
@@ -144,48 +180,44 @@ class Draws:
                 drawn[0] = first
             return [options[at] for at in drawn]
 
-        if not skip:  # the class's own is what all its other methods draw from
-            around(owner, "random")(number(lambda: (0.0, 1.0)))
-        around(owner, "uniform")(number(lambda low, high: (float(min(low, high)), float(max(low, high)))))
-        around(owner, "randint")(number(lambda low, high: (low, high)))
-        around(owner, "randrange")(
-            number(lambda *ends: None if ends[2:] else (ends[0] if ends[1:] else 0, ends[-1] - 1))
-        )
+        def sample(method: Any, given: list[Any], named: dict[str, Any], count: int) -> list[Any]:
+            return [method(*given, **named) for _ in range(count)]
+
+        self._follow_numbers(owner, random.Random(0), sample)
         for name in ("choice", "choices", "sample"):
             around(owner, name)(choose)
 
     def _follow_numpy(self, module: Any) -> None:
-        def draw(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+        def choose(skip: int, original: Any, *args: Any, **kwargs: Any) -> Any:
             value = original(*args, **kwargs)
-            if not self.is_wanted or getattr(value, "ndim", None):
+            if not self.is_wanted or getattr(value, "ndim", None) or len(args) <= skip:
                 return value
-            given = [arg for arg in args if not isinstance(arg, module.Generator)]
-            if name == "choice":
-                options = range(given[0]) if isinstance(given[0], int) else list(given[0])
-                return options[self.pick(options, options.index(value), kwargs.get("p"))]
-            if kwargs:
-                return value
-            if name in ("randint", "integers"):
-                return self.follow(int(value), int(given[0]) if given[1:] else 0, int(given[:2][-1]) - 1)
-            low, high = (*given, *(0.0, 1.0)[len(given) :])[:2] if name == "uniform" else (0.0, 1.0)
-            return self.follow(float(value), float(low), float(high))
+            options = range(args[skip]) if isinstance(unboxed(args[skip]), int) else list(args[skip])
+            return options[self.pick(options, options.index(value), kwargs.get("p"))]
 
-        followed = type("Generator", (module.Generator,), {})  # NumPy's own class takes no patch
-        for owner, names in ((module, ("rand", "randint")), (followed, ("integers",))):
-            for name in (*names, "random", "uniform", "choice"):
-                around(owner, name)(lambda *args, name=name, **kwargs: draw(name, *args, **kwargs))
+        def sample(method: Any, given: list[Any], named: dict[str, Any], count: int) -> list[Any]:
+            takes_size = method.__name__ not in ("rand", "randn")
+            values: list[Any] = (method(*given, **named, size=count) if takes_size else method(count)).tolist()
+            return values
+
+        # NumPy's own classes take no patch.
+        generator, legacy = (type(kind.__name__, (kind,), {}) for kind in (module.Generator, module.RandomState))
+        self.followed_kinds[module.RandomState] = legacy
+        for owner in (module, generator, legacy):
+            own = (module.Generator if owner is generator else module.RandomState)(module.PCG64(0))
+            self._follow_numbers(owner, own, sample)
+            around(owner, "choice")(functools.partial(choose, int(owner is not module)))
 
         @around(module, "default_rng")
         def construct(original: Any, *args: Any, **kwargs: Any) -> Any:
-            generator = original(*args, **kwargs)
-            return followed(generator.bit_generator) if user_code.is_users(_caller()) else generator
+            made = original(*args, **kwargs)
+            return generator(made.bit_generator) if user_code.is_users(_caller()) else made
 
     def install(self) -> None:
         self._follow_python(random)
         when_imported("numpy.random", self._follow_numpy)
         followed = type("Random", (random.Random,), {})
         self._follow_python(followed)
-        around(followed, "random")(lambda original, own: self._float(original(own)))
 
         def new(kind: type, *args: Any, **kwargs: Any) -> Any:
             is_users = kind is random.Random and user_code.is_users(_caller())
@@ -194,9 +226,6 @@ class Draws:
         followed._randbelow = random.Random._randbelow_with_getrandbits  # type: ignore[attr-defined]
         followed.__reduce__ = lambda own: (random.Random, (), own.getstate())  # type: ignore[assignment,method-assign,misc]
         random.Random.__new__ = new  # type: ignore[assignment,method-assign]
-
-    def _float(self, value: float) -> Any:
-        return self.follow(value, 0.0, 1.0) if self.is_wanted else value
 
 
 draws = Draws()

@@ -15,8 +15,7 @@ from oomless.child.fastforward.traced import Site
 
 _MOST_SECONDS = 5.0  # of one forecast; the loop then lands, and another follows
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 32, 16_384  # of paths, in which a cycle is looked for
-_SHORTEST_INNER_LEAP = 600
-_LONGEST_LEAP = 1 << 18
+_SHORTEST_LEAP, _LONGEST_LEAP = 600, 1 << 18
 
 
 @dataclass
@@ -57,10 +56,10 @@ class _Program:
     """A path as a function that changes the variables if its tests hold, and says whether they did."""
 
     def __init__(self, path: Path, live: set[int], quantities: dict[Site, Quantity], bounds: Values) -> None:
-        self.path, run = path, path.runs[-1]
+        self.path, sizes = path, path.quantities(quantities)
         self.letter = ""
-        choices = {site: formula for site, formula in run.quantities.items() if quantities[site].is_choice}
-        self.amounts = [(s, paths.compiled(f)) for s, f in run.quantities.items() if s not in choices]
+        choices = {site: formula for site, formula in sizes.items() if quantities[site].is_choice}
+        self.amounts = [(s, paths.compiled(f)) for s, f in sizes.items() if s not in choices]
         self._tests = [*path.conditions, *(f"among({f}, {quantities[s].seen!r})" for s, f in choices.items())]
         self.formulas = _followed(path, live)
         self._tests += [
@@ -104,7 +103,11 @@ class Forecast:
         self._known, self._quantities, self._head, self._arrival = known, quantities, head, arrival
         self._blocks = blocks  # the variable that counts those in use on the card
         self._vector: set[int] = set()  # the variables that a leap follows
-        self.live = paths.live_names(path for some in known.values() for path in some)
+        self.live = paths.live_names((path for some in known.values() for path in some), quantities)
+
+        # Those of inner frames may be missing at the start. If no test reads them, their last values will do.
+        seen = (path.runs[-1].values for some in known.values() for path in some)
+        self._idle = {name: value for values in seen for name, value in values.items() if name not in self.live}
 
     def left_stale(self, path: Path) -> set[int]:
         """Return the numbers that the path changes, and a jump does not or only by a guess."""
@@ -121,17 +124,20 @@ class Forecast:
         for number, each in enumerate(each for some in programs.values() for each in some):
             each.letter = chr(number)
         draws = {head: {n: d for p in some for n, d in p.runs[-1].draws.items()} for head, some in self._known.items()}
-        values, head, depth = dict(start), self._head, self._arrival.ends_turn_of
+        values, head, depth = self._idle | start, self._head, self._arrival.ends_turn_of
         outlook, path, recent, pause = Outlook(), self._arrival, list[_Program](), _SHORTEST_WINDOW
         deadline, self._vector = time.process_time() + _MOST_SECONDS, self.live | bounds.keys()
         most_blocks = start[self._blocks]
         while outlook.covered < most:
             for name, draw in draws.get(head, {}).items():
-                values[name] = draw()
+                if name in self.live or name not in values:
+                    values[name] = draw()
             program = self._take(programs.get(head, []), values, outlook, path)
             if program is None or program.path.depth <= depth:
                 outlook.is_at_end = program is not None
-                outlook.draws = {} if program else {name: values[name] for name in draws.get(head, ())}
+                outlook.draws = (
+                    {} if program else {name: values[name] for name in draws.get(head, {}).keys() & self.live}
+                )
                 break
             path, head = program.path, program.path.target
             outlook.last_turns[path] = outlook.covered
@@ -175,7 +181,7 @@ class Forecast:
 
     def _leap(self, cycle: list[_Program], values: Values, outlook: Outlook, most: float, steady: bool) -> bool:
         """If a cycle of paths moves each variable evenly, test its later rounds all at once."""
-        if any(program.path.runs[-1].draws for program in cycle):
+        if any(self.live & program.path.runs[-1].draws.keys() for program in cycle):
             return False
         after = dict(values)
         if not all(self._take([program], after, Outlook()) for program in cycle):
@@ -191,8 +197,8 @@ class Forecast:
             size = size * 2 if passed == min(size, _LONGEST_LEAP) else 1 << 60
         # The last rounds are left to be taken one by one, which notes the landings among them.
         rounds = int(min(rounds, (most - outlook.covered) / turns if turns else rounds)) - 5
-        # A leap within a short inner loop would keep the outer loop's cycle from being seen.
-        if rounds * len(cycle) < (_SHORTEST_WINDOW if turns else _SHORTEST_INNER_LEAP):
+        # A short leap would keep a longer cycle around it from being seen.
+        if rounds * len(cycle) < _SHORTEST_LEAP:
             return False
         values.update({name: values[name] + stride * rounds for name, stride in strides.items()})
         outlook.covered += turns * rounds

@@ -35,6 +35,7 @@ class Leak:
     def __init__(self) -> None:
         self.blocks: dict[int, int] = {}  # sizes by address
         self.watched_launches = 0
+        self.has_outlived_a_collection = False
         self._spread = 1.0
         self._snapshots: list[dict[int, int]] = []
         self._segments: list[tuple[int, int]] = []  # the number of blocks and the reserved bytes, when those rose
@@ -152,6 +153,11 @@ def _next_keys(keys: list[Any], count: int) -> list[Any]:
 def resize(container: Any, size: int, period: int) -> set[int]:
     """Bring a container to a size by repeating its last `period` items, which takes no memory. Return their ids."""
     more = min(size - len(container), _MOST_ITEMS)
+    if isinstance(container, state.Slots):
+        items = container.whole[: len(container)]
+        repeated = resize(items, max(size, len(items)), period)
+        container.whole[: len(items)] = items
+        return repeated
     if more < 0 and isinstance(container, (list, collections.deque)):
         for _ in range(-more):
             container.pop()
@@ -190,6 +196,7 @@ def copied(item: Any, depth: int = 4) -> Any:
 
 def fill_in(container: Any, repeated: set[int], most_bytes: float) -> tuple[int, Tensor | None]:
     """Give repeats memory of their own, the oldest first. Return how many there are, and a tensor of the newest."""
+    container = container.whole if isinstance(container, state.Slots) else container
     entries = list(container.items() if isinstance(container, dict) else enumerate(container))
     repeats = [(key, item) for key, item in entries if id(item) in repeated][len(repeated) :]
     if not repeats or next(tensors_in([repeats[-1][1], state.attributes(repeats[-1][1])]), None) is None:

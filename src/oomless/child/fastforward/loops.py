@@ -15,7 +15,7 @@ from oomless.child.fastforward.loaders import Batches, loaders
 from oomless.child.fastforward.sources import UNKNOWN_TOTAL, Data, Stream
 from oomless.child.fastforward.state import Followed
 from oomless.child.fastforward.traced import is_bystander, plain
-from oomless.child.script import user_code
+from oomless.child.script import syntax, user_code
 from oomless.child.tracking.tracker import timeline
 from oomless.runtime.hooks.patching import relay
 
@@ -149,7 +149,8 @@ class Loop:
 
     def __init__(self, site: Hashable, frame: FrameType, statement: stack.Statement) -> None:
         self.site, self.statement = site, statement
-        self.filename, self.line, self.is_users = frame.f_code.co_filename, frame.f_lineno, user_code.is_users(frame)
+        self.place = str(user_code.site(frame.f_code.co_filename, frame.f_lineno))
+        self.is_users = user_code.is_users(frame)
         self.package = str(frame.f_globals.get("__name__")).partition(".")[0]
         self.cursor: Cursor | None = None
         self.turns = 0  # that were run
@@ -202,8 +203,16 @@ def _mark(frame: FrameType) -> _Mark:
 def _is_steered(frame: FrameType) -> bool:
     module = str(frame.f_globals.get("__name__"))
     if frame.f_code.co_flags & inspect.CO_GENERATOR and (user_code.is_users(frame) or frame.f_code.co_name[0] == "<"):
-        return False  # what takes its items may be out of reach
+        # What takes its items may be out of reach. A sum keeps none of them.
+        return user_code.is_users(frame) and syntax.is_summed(frame.f_code)
     return user_code.is_users(frame) or not (is_bystander(module) or module.startswith(_NOT_STEERED))
+
+
+def _runs_a_generators_steps(frames: list[FrameType], at: int) -> bool:
+    """As `for loss in train():` does. Its own body may never use the card."""
+    inner = frames[at + 1 : at + 2]
+    is_generator = bool(inner and user_code.is_users(inner[0]) and inner[0].f_code.co_flags & inspect.CO_GENERATOR)
+    return is_generator and user_code.is_users(frames[at]) and _is_steered(frames[at])
 
 
 def frames_from(frame: FrameType | None) -> list[FrameType]:
@@ -260,6 +269,8 @@ class Loops:
         for at in reversed(range(len(frames))):
             frame = frames[at]
             statements = stack.loops_around(frame) if _is_steered(frame) else []
+            if is_use and not running and _runs_a_generators_steps(frames, at):
+                statements += filter(None, [stack.fetching(frame)])
             if isinstance(frame.f_trace, _Mark):
                 frame.f_trace.whiles = {o: w for o, w in frame.f_trace.whiles.items() if w.statement in statements}
             inner: Loop | None = None

@@ -7,7 +7,7 @@ from typing import Any
 
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.state import Followed
-from oomless.child.fastforward.traced import plain
+from oomless.child.fastforward.traced import is_live, plain
 
 _EPOCH = datetime.datetime(1970, 1, 1)
 
@@ -47,9 +47,18 @@ def _seconds(value: Any) -> Any:
 
 def _between(later: datetime.datetime, sooner: datetime.datetime) -> Span:
     reading = _seconds(later) - _seconds(sooner)
-    span = Span(seconds=plain(reading))
-    span.reading = reading
-    return span
+    made = Span(seconds=plain(reading))
+    made.reading = reading
+    return made
+
+
+def span(*args: Any, **kwargs: Any) -> datetime.timedelta:
+    """`timedelta`, for the user's code."""
+    if args or not any(map(is_live, kwargs.values())):
+        return datetime.timedelta(*args, **kwargs)
+    made = Span(**kwargs)
+    made.reading = sum(count * datetime.timedelta(**{unit: 1}).total_seconds() for unit, count in kwargs.items())
+    return made
 
 
 def _comparison(compare: Callable[[Any, Any], Any], kind: type) -> Callable[[Any, Any], Any]:

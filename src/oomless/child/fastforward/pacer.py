@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from oomless.child.device import driver, ram
-from oomless.child.fastforward import extents, files, growth, lockstep
+from oomless.child.fastforward import extents, files, garbage, growth, lockstep
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Forecast, Landing, Outlook
 from oomless.child.fastforward.hidden import hidden_counters
@@ -25,7 +25,7 @@ from oomless.child.fastforward.state import Kind, Snapshot
 from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.tables import Lookups, tables
 from oomless.child.fastforward.traced import plain, tape
-from oomless.child.script import syntax, user_code
+from oomless.child.script import syntax
 from oomless.child.tracking.tracker import allocator, inventory, modules, timeline
 from oomless.protocol.channel import channel
 from oomless.protocol.events.process import OwnFault
@@ -54,6 +54,7 @@ class _Notes:
     leak_phase: Path | None = None  # it is measured after this path only: gradients outlive a micro-batch too
     leak_era: int = 0  # in which it is measured: a step that needs more leaves no gaps by that
     leak_turn: int = 0  # in which it was last looked at
+    garbage: list[Any] | None = None  # filler for what the steps leave in reference cycles, if they do
     is_near_failure: bool = False
     span: int = 0  # the most iterations that a forecast has covered
     launches: int = field(default_factory=driver.launches)  # at the latest head
@@ -139,6 +140,8 @@ class Pacer:
         lines = () if loop.cursor else tuple((id(f.f_code), f.f_lineno) for f in frames)
         head = loop.site, lines, tuple(each.cursor and each.cursor.setting for each in running)
         self.loops.forget_idle_cursors()
+        if notes.garbage is not None:
+            gc.collect()
         self.fillers.drop_stale()
         timeline.settle()
         self._peaks.append(self._meter.take())
@@ -183,8 +186,7 @@ class Pacer:
             ".".join(self._recorder.names.keys(name)) for name in changes if arrival and name not in arrival.formulas
         ]
         what = f" No rule was found for `{'`, `'.join(list(filter(None, names))[:3])}`." if any(names) else ""
-        place = user_code.site(loop.filename, loop.line)
-        channel.caveat(f"The loop at {place} was run step by step: its steps did not repeat.{what}")
+        channel.caveat(f"The loop at {loop.place} was run step by step: its steps did not repeat.{what}")
 
     def _forecast(self, place: _Place, head: Hashable) -> Forecast:
         recorder, waiting = self._recorder, draws.waiting()
@@ -224,12 +226,12 @@ class Pacer:
         }
         forecast, steady = self._forecast(place, head), notes.is_near_failure
         outlook = forecast.run(place.values, bounds, most, steady)
-        if not outlook.landings:
-            draws.force(outlook.draws, 1)
-            return None
         if notes.leak is not None and 3 < outlook.crest < outlook.covered - 3:
             most = outlook.crest  # sizes may rise, so a bank that is emptied now and then is run when last full
             outlook = forecast.run(place.values, bounds, most, steady)
+        if not outlook.landings:
+            draws.force(outlook.draws, 1)
+            return None
         far, limit = outlook.landings[-1], self._limit_for_growth(place, outlook.landings[-1])
         if limit == 0:
             steady, limit = True, math.inf
@@ -321,6 +323,13 @@ class Pacer:
             notes.leak.observe()
         if not notes.leak.blocks:
             return 0
+        if notes.garbage is None and not notes.leak.has_outlived_a_collection:
+            notes.garbage = garbage.pile_of(notes.leak, place.loop.place, room_bytes)
+            notes.leak.has_outlived_a_collection = notes.garbage is None
+            if notes.garbage is not None:
+                notes.leak.restart()
+                self._recorder.era += 1
+                return 0
         if not growth.is_material(size_bytes := blocks * notes.leak.block_bytes * notes.leak.spread):
             return limit
         to_failure = room_bytes * far.iterations / size_bytes

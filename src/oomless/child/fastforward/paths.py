@@ -20,6 +20,9 @@ from oomless.child.fastforward.traced import Site, Test
 Values = dict[int, Any]  # by the variable's name
 FUNCTIONS: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "among": lambda value, others: value in others}
 FUNCTIONS |= {"math": math, "numpy": sys.modules.get("numpy")}  # which torch has imported, if it is installed
+FUNCTIONS["method"] = lambda name: (
+    lambda first, *rest, **named: getattr(FUNCTIONS["numpy"].asarray(first)[()], name)(*rest, **named)
+)
 _REMEMBERED_RUNS = 6
 _DRIFTING_RUNS = 3
 _DISUSED_TURNS = 32
@@ -218,16 +221,29 @@ class Path:
         is_scaled = f"* {test.formula}" in formula or f"{test.formula} *" in formula
         return is_scaled and change is not None and type(change.after) is float and " + " in formula
 
+    def quantities(self, known: dict[Site, Quantity]) -> dict[Site, str]:
+        """Of one that is drawn and has many values, the extremes have been run."""
+        run = self.runs[-1]
+        return {s: f for s, f in run.quantities.items() if known[s].is_choice or names_in(f).isdisjoint(run.draws)}
+
+    @property
+    def erratic_draws(self) -> set[int]:
+        """Those that are compared with other numbers each time, such as earlier draws. No formula follows that."""
+        if not self.is_local:
+            return set()
+        earlier, later = (set(map(condition, run.tests)) for run in list(self.runs)[-2:])
+        return set[int]().union(*map(names_in, later - earlier)) & self.runs[-1].draws.keys()
+
     def excludes(self, tests: list[Test]) -> bool:
         """Return whether one of these tests has an answer that it never has along this path."""
         own = {(test.site, test.answer) for test in self.runs[-1].tests}
         return any((test.site, not test.answer) in own and (test.site, test.answer) not in own for test in tests)
 
 
-def live_names(paths: Iterable[Path]) -> set[int]:
+def live_names(paths: Iterable[Path], quantities: dict[Site, Quantity]) -> set[int]:
     """Return the variables that some test depends on, now or later."""
     paths = list(paths)
-    formulas = [formula for path in paths for formula in (*path.conditions, *path.runs[-1].quantities.values())]
+    formulas = [formula for path in paths for formula in (*path.conditions, *path.quantities(quantities).values())]
     live = set[int]().union(*map(names_in, formulas))
     while True:
         more = live.union(*(names_in(f) for path in paths for name, f in path.formulas.items() if name in live))

@@ -38,7 +38,7 @@ class _Turn:
     head: Hashable
     loops: list[object]
     values: Values
-    lengths: dict[int, int]  # the limit of each deque that grows
+    lengths: dict[int, int]  # the limit of each container that grows, and has one
     launches: int
     work_bytes: int
 
@@ -173,6 +173,7 @@ class Recorder:
                     if (other.target, other.depth) != (head, kept):
                         other.is_ambiguous = path.is_ambiguous = True
             is_surprise = path.note(run, {self.meters["blocks"]})
+            draws.count_erratic(path.erratic_draws)
             for site in run.quantities if path.is_drifting else ():  # it is a size, and not an index
                 self.quantities[site].most_values = _FEWEST_VALUES
             has_changed = self._has_flipped(path, snapshot.flags), self._is_novel(tests), path.has_other_constants
@@ -282,9 +283,10 @@ class Recorder:
             elif reading.kind is Kind.LEFT:
                 self._countdowns[name] = id(reading.subject)
             elif reading.kind is Kind.LENGTH:
-                scalars.follow_length(reading.subject, number)
-                if type(reading.subject) is collections.deque and reading.subject.maxlen is not None:
-                    limits[name] = reading.subject.maxlen
+                if type(reading.subject) is not state.Slots:
+                    scalars.follow_length(reading.subject, number)
+                if reading.most is not None:
+                    limits[name] = reading.most
         clock.set(values[self.meters["clock"]], f"v[{self.meters['clock']}]")
         clock.readers.update(loop.package for loop in running)
         self.models, self._joins = [], set()

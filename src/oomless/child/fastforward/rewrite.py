@@ -76,8 +76,17 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         owner = node.func.value if isinstance(node.func, ast.Attribute) else node.func
-        if getattr(owner, "id", None) in self._numeric and node.args and (self._depth or not self._may_map):
+        name, is_in_a_step = syntax.called_name(node), self._depth or not self._may_map
+        is_numeric = getattr(owner, "id", None) in self._numeric and node.args
+        if is_in_a_step and (is_numeric or name in ("timedelta", "RandomState")):
             node.func = _through("callee", node.func)
+        if (
+            is_in_a_step
+            and name in ("list", "tuple")
+            and node.args
+            and isinstance(items := node.args[0], ast.GeneratorExp)
+        ):
+            node.args[0] = ast.copy_location(ast.ListComp(items.elt, items.generators), items)  # which is within reach
         return _through("now", node) if getattr(node.func, "attr", None) in ("now", "utcnow") else node
 
     def _watch_operands(self, test: ast.expr) -> None:

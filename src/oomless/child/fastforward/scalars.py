@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import functools
+import itertools
 import math
 import operator
 import sys
@@ -20,7 +21,32 @@ from oomless.runtime.hooks.imports import when_imported
 from oomless.runtime.hooks.patching import around, relay
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge")
+_DRAWS = ("uniform_", "random_.from", "normal_", "exponential_", "bernoulli_.float", "bernoulli_.Tensor")
+_DRAWS += ("multinomial", "poisson")
+_MOST_OUTCOMES = 64
 _item = Tensor.item
+_generator = torch.Generator(device="cpu")
+
+
+def _row(tensor: Tensor, is_filled: bool) -> Tensor:
+    """Return an operand of a draw as one row on the host. What the draw writes over tells nothing."""
+    row = (shadows.read(tensor) if tensor.is_cuda else tensor).detach().reshape(1, -1).clone()
+    return row.zero_() if is_filled else row
+
+
+def _trace_shared_values(module: Any) -> None:
+    """`multiprocessing.Value` is how a step reaches a loader's workers. It keeps its number in C."""
+    stored = module.Synchronized.value
+
+    def read(shared: Any) -> Any:
+        value, number = stored.fget(shared), vars(shared).get("_traced")
+        return number if is_live(number) and plain(number) == value else value
+
+    def write(shared: Any, number: Any) -> None:
+        stored.fset(shared, number)
+        shared._traced = number
+
+    module.Synchronized.value = property(read, write)
 
 
 def _write_plainly(yaml: Any) -> None:
@@ -78,15 +104,25 @@ class Scalars:
                         self.follow_tensor(result, number)
         return result
 
-    def _draw(self, is_whole: bool, original: Any, keys: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = original(keys, tensor, *args, **kwargs)
-        if tensor.numel() == 1 and draws.is_wanted and (tensor.is_cpu or shadows.is_known(tensor)):
-            low, high = (*args, *(0.0, 1.0)[len(args) :])[:2]
-            if high is not None:
-                bounds = (low, high - 1) if is_whole else (float(low), float(high))
-                number = draws.follow(_item(tensor), *bounds)
-                tensor.fill_(plain(number))
-                self.follow_tensor(tensor, number)
+    def _draw(self, name: str, original: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        with draws.left_alone():  # one kernel may call another
+            result = original(keys, *args, **kwargs)
+        if result.numel() != 1 or not draws.is_wanted or result.dtype is torch.bool:
+            return result
+        tensors = [each for each in (result, *args) if isinstance(each, Tensor)]
+        if not all(each.numel() <= _MOST_OUTCOMES and (each.is_cpu or shadows.is_known(each)) for each in tensors):
+            return result
+        given = [_row(each, is_filled=each is result) if isinstance(each, Tensor) else each for each in args]
+
+        def sample(count: int) -> list[Any]:
+            rows = (each.repeat(count, 1) if isinstance(each, Tensor) else each for each in given)
+            values: list[Any] = kernels.op_named(name)(*rows, generator=_generator).flatten().tolist()
+            return values
+
+        arguments = [each.tolist() if isinstance(each, Tensor) else each for each in given]
+        number = draws.follow(_item(result), arguments, sample)
+        result.fill_(plain(number))
+        self.follow_tensor(result, number)
         return result
 
     def install(self) -> None:
@@ -99,9 +135,9 @@ class Scalars:
                 return traced.apply(sys._getframe(2), original, form, *args) if tape.turn else original(*args)
 
             around(math, name)(function)
-        for key in ("CPU", "CUDA"):
-            kernels.in_front_of("uniform_", key)(functools.partial(self._draw, False))
-            kernels.in_front_of("random_.from", key)(functools.partial(self._draw, True))
+        for name, key in itertools.product(_DRAWS, ("CPU", "CUDA")):
+            kernels.in_front_of(name, key)(functools.partial(self._draw, name))
+        when_imported("multiprocessing.sharedctypes", _trace_shared_values)
 
 
 scalars = Scalars()

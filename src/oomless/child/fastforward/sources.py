@@ -15,7 +15,7 @@ from oomless.child.fastforward import extents
 from oomless.child.fastforward.extents import Extent, Maxima
 from oomless.child.fastforward.state import Followed
 from oomless.child.fastforward.survey import Survey
-from oomless.child.fastforward.traced import plain, tape
+from oomless.child.fastforward.traced import Test, plain, tape
 from oomless.child.tracking.tracker import allocator
 from oomless.runtime.hooks.patching import relay
 
@@ -142,6 +142,7 @@ class Stream(Source):
         self._read = 0
         self._kept: dict[int, tuple[Any, Extent]] = {}
         self._usual: tuple[Any, Extent] = None, {}
+        self._tests: list[Test] = []  # that making an item took, as of a step that the script has told its dataset
         self._error: Exception | None = None  # that reading ahead met, and that the script will
 
     def followed(self) -> list[tuple[str, Any]]:
@@ -158,14 +159,17 @@ class Stream(Source):
             has_ended = True
         elif position < self._read:
             item, extent = (copy.copy(self._usual[0]), self._usual[1]) if self.is_stand_in else self._kept.pop(position)
+            tape.tests += self._tests
         elif self._error is not None:
             raise self._error
         else:
+            noted = len(tape.tests)
             try:
                 item = next(self._items)
             except StopIteration:
                 has_ended = True
             else:
+                self._tests = tape.tests[noted:]
                 self._read, extent = position + 1, self.measure(item)
                 self._data.rows_read += _rows_in(extent)
         if has_ended != (position >= plain(self.total)):  # the total was a guess

@@ -9,6 +9,7 @@ import ctypes
 import dis
 import functools
 import sys
+import weakref
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -106,6 +107,14 @@ def loops_around(frame: FrameType) -> list[Statement]:
     return loops
 
 
+def fetching(frame: FrameType) -> Statement | None:
+    """Return the `for` statement that is waiting for its next item."""
+    layout, offset = _at(frame)
+    following = layout.offsets[min(bisect.bisect_right(layout.offsets, offset), len(layout.offsets) - 1)]
+    loop = next((each for each in layout.fors.get(following, ()) if each.offset == offset), None)
+    return Statement(offset, loop.slot, loop in layout.collecting) if loop and _variables_offset() else None
+
+
 def _words(frame: FrameType) -> Any:
     address = id(frame)
     if sys.version_info >= (3, 11):  # the frame object only points to the interpreter's own
@@ -145,7 +154,12 @@ def replace(frame: FrameType, slot: int, iterator: object) -> None:
     former = read(frame, slot)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(iterator))
     _words(frame)[_index(frame, slot)] = id(iterator)
-    ctypes.pythonapi.Py_DecRef(ctypes.py_object(former))
+    release = functools.partial(ctypes.pythonapi.Py_DecRef, ctypes.py_object(former))
+    if (waiting := fetching(frame)) and waiting.slot == slot:
+        # If the former has no next item, CPython releases that one and never the new.
+        weakref.finalize(iterator, release).atexit = False
+    else:
+        release()
 
 
 def field(iterator: object, number: int) -> ctypes.c_ssize_t:

@@ -3,6 +3,7 @@
 Objects are read through the built-in types' own methods, so no code of the script's runs.
 """
 
+import bisect
 import collections
 import contextlib
 import ctypes
@@ -11,6 +12,7 @@ import functools
 import gc
 import itertools
 import operator
+import queue
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterable
@@ -98,6 +100,7 @@ class Reading:
     place: Place | None = None
     subject: Any = None  # the container, tensor or iterator
     axis: int = 0
+    most: int | None = None  # of a length
 
 
 class Names:
@@ -171,6 +174,17 @@ def flips(before: Flags, after: Flags) -> set[Hashable]:
                 if states[0] != states[1] and (str in map(type, states) or (then is not None and is_switch)):
                     found.add((holder, key, states[0]))
     return found
+
+
+@dataclass
+class Slots:
+    """The part that is in use of a list which began as `[None] * size`."""
+
+    whole: list[Any]
+
+    def __len__(self) -> int:
+        places = range(len(self.whole))
+        return bisect.bisect_left(places, True, 1, key=lambda at: list.__getitem__(self.whole, at) is None)
 
 
 class Snapshot:
@@ -260,6 +274,13 @@ class Snapshot:
                 take(value, [item for item in vars(value).items() if not item[0].startswith("__")])
         elif kind.__module__.startswith(("pandas", "datasets.arrow_dataset")):
             self.tables[name] = value
+        elif issubclass(kind, queue.Queue) and type(items := attributes(value).get("queue")) in (
+            list,
+            collections.deque,
+        ):
+            self.readings[name] = Reading(Kind.LENGTH, len(items), None, items, most=value.maxsize or None)
+        elif kind.__name__ == "Synchronized" and type(plain(number := value.value)) in (int, float):
+            self.readings[name] = Reading(Kind.NUMBER, number, Place(value, "value"))
         elif _is_left_alone(kind):
             take(None, [item for item in attributes(value).items() if issubclass(type(item[1]), Followed)])
         else:
@@ -292,7 +313,12 @@ class Snapshot:
         base = _built_in_base(kind)
         size = base.__len__(container)
         if base not in (tuple, frozenset):
-            self.readings[name] = Reading(Kind.LENGTH, size, place, container)
+            most = container.maxlen if kind is collections.deque else None
+            self.readings[name] = Reading(Kind.LENGTH, size, place, container, most=most)
+        if base is list and size > _MOST_ITEMS:
+            filled = self._names.of(name, -1)
+            if filled in self._growing or list.__getitem__(container, -1) is None:
+                self.readings[filled] = Reading(Kind.LENGTH, len(slots := Slots(container)), None, slots, most=size)
         if name in self._growing and not (base is dict and size <= _MOST_NAMES):
             return
         if size <= _MOST_ITEMS and base is not collections.deque:

@@ -8,6 +8,7 @@ from typing import Any
 from oomless.child.fastforward import calls
 from oomless.child.fastforward.branches import branches
 from oomless.child.fastforward.clock import clock
+from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.traced import tape
 from oomless.child.script import user_code
 from oomless.runtime.hooks.patching import relay
@@ -30,7 +31,13 @@ def _is_following() -> bool:
 
 
 def callee(function: Any) -> Any:
-    return functools.partial(calls.call, function) if _is_following() and tape.turn else function
+    if isinstance(function, type) and function in draws.followed_kinds:
+        return draws.followed_kinds[function]
+    if not (_is_following() and tape.turn):
+        return function
+    from oomless.child.fastforward import moments
+
+    return moments.span if function is datetime.timedelta else functools.partial(calls.call, function)
 
 
 def members(container: Any) -> Any:

@@ -5,7 +5,7 @@ import math
 import operator
 import re
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
@@ -16,6 +16,7 @@ from oomless.runtime.hooks.patching import relay
 
 _LONGEST_FORMULA = 600  # characters; a longer one is forgotten, and its variable is then judged by its values
 _MOST_TESTS = 2000
+_MOST_ITEMS = 256  # of a table among a function's arguments
 # These watch a run and never steer it. Their state is not followed, and their tests lead to no other path.
 _BYSTANDERS = {*sys.stdlib_module_names, "tqdm", "rich", "IPython", "ipykernel", "ray", "optuna", "wandb", "mlflow"}
 _BYSTANDERS |= {"tensorboard", "numpy", "pandas", "pyarrow", "datasets", "tokenizers", "huggingface_hub", "matplotlib"}
@@ -124,7 +125,11 @@ class Traced:
     __array_priority__ = -1.0  # such a scalar leaves arithmetic to us, and an array does not
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(plain(self) if self.box is None or name.startswith("_") else self.box, name)
+        if self.box is None or name.startswith("_"):
+            return getattr(plain(self), name)
+        if not callable(found := getattr(self.box, name)):
+            return found
+        return functools.partial(_call_method, self, name)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return plain, (plain(self),)
@@ -231,14 +236,59 @@ def apply(frame: FrameType, function: Callable[..., Any], form: str, *operands: 
     return result
 
 
+def as_list(value: Any) -> list[Any] | None:
+    is_array = type(value) is getattr(sys.modules.get("numpy"), "ndarray", None) and value.ndim == 1
+    if not (is_array or type(value) in (list, tuple)) or len(value) > _MOST_ITEMS:
+        return None
+    items = [plain(unboxed(item)) for item in value]
+    return items if all(type(item) in (int, float) for item in items) else None
+
+
+def _written(value: Any) -> str | None:
+    """Return an argument as it stands in a formula, if it can. Each number is left as a field."""
+    if isinstance(unboxed(value), (int, float)):
+        return "{}"
+    if isinstance(value, type):  # a type of NumPy's elements
+        return repr(value.__name__)
+    return "None" if value is None else None if (items := as_list(value)) is None else repr(items)
+
+
+@relay
+def call(frame: FrameType, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Return `function(*args, **kwargs)`, which is called `name` in a formula."""
+    given = [*args, *kwargs.values()]
+    texts = list(map(_written, given))
+    if None in texts:
+        return function(*args, **kwargs)
+
+    def of_numbers(*numbers: Any) -> Any:
+        rest = iter(numbers)
+        values = [next(rest) if text == "{}" else each for each, text in zip(given, texts, strict=True)]
+        return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+    keys = [*[""] * len(args), *(f"{key}=" for key in kwargs)]
+    form = f"{name}({', '.join(f'{key}{text}' for key, text in zip(keys, texts, strict=True))})"
+    numbers = (each for each, text in zip(given, texts, strict=True) if text == "{}")
+    return apply(frame, of_numbers, form, *numbers, is_stepping=True)
+
+
+@relay
+def _call_method(number: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Of a scalar of NumPy's."""
+    if name == "item":
+        return apply(sys._getframe(1), unboxed, "{}", number)
+    function = getattr(type(number.box), name)
+    return call(sys._getframe(1), function, f"method({name!r})", (number, *args), kwargs)
+
+
 def _method(function: Callable[..., Any], form: str, is_swapped: bool = False) -> Callable[..., Any]:
     @relay
     def method(*operands: Any) -> Any:
         if not all(issubclass(type(each), (int, float)) or unboxed(each) is not each for each in operands):
             return NotImplemented
-        if len(operands) > form.count("{}"):  # round(x, 2), pow(x, 2, 7)
-            return function(*map(plain, operands))
         frame, operands = sys._getframe(1), operands[::-1] if is_swapped else operands
+        if len(operands) > form.count("{}"):  # round(x, 2), pow(x, 2, 7)
+            return call(frame, function, function.__name__, operands, {})
         if function is divmod:
             parts = (operator.floordiv, "({} // {})"), (operator.mod, "({} % {})")
             return tuple(apply(frame, *part, *operands, is_stepping=True) for part in parts)
@@ -250,7 +300,7 @@ def _method(function: Callable[..., Any], form: str, is_swapped: bool = False) -
 
 _STEPPING = (operator.floordiv, operator.mod, operator.rshift, operator.and_, int, round, math.floor, math.ceil)
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
-_ARITHMETIC |= {"lshift": "<<", "rshift": ">>", "and": "&"}
+_ARITHMETIC |= {"lshift": "<<", "rshift": ">>", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 for _name, _sign in (_ARITHMETIC | _COMPARISONS).items():
@@ -263,4 +313,6 @@ for _prefix, _function in (("", abs), ("", round), ("math.", math.floor), ("math
 Traced.__divmod__ = _method(divmod, "{}{}")  # type: ignore[operator]
 Traced.__neg__ = _method(operator.neg, "(-{})")  # type: ignore[operator]
 Traced.__bool__ = _method(bool, "({} != 0)")  # type: ignore[attr-defined]
+TracedInt.bit_length = _method(int.bit_length, "int({}).bit_length()")  # type: ignore[method-assign]
+TracedFloat.is_integer = _method(float.is_integer, "({} % 1 == 0)")  # type: ignore[method-assign]
 TracedFloat.__int__ = _method(int, "int({})")  # type: ignore[method-assign]

@@ -4,6 +4,7 @@ import ast
 import functools
 import re
 from collections.abc import Iterator
+from types import CodeType
 
 from oomless.child.script import user_code
 
@@ -69,6 +70,15 @@ def loops_around(filename: str, line: int) -> list[Loop]:
         elif isinstance(node, (ast.For, ast.While)):
             found.insert(0, node)
     return found
+
+
+@functools.cache
+def is_summed(code: CodeType) -> bool:
+    """Return whether this is a generator expression of the user's that `sum`, `min` or `max` is called on."""
+    calls = (node for node in ast.walk(user_code.trees[code.co_filename]) if isinstance(node, ast.Call) and node.args)
+    folded = (call.args[0] for call in calls if called_name(call) in ("sum", "min", "max"))
+    lines = {each.lineno for each in folded if isinstance(each, ast.GeneratorExp)}
+    return code.co_name == "<genexpr>" and code.co_firstlineno in lines
 
 
 def statements_around(filename: str, line: int) -> list[ast.stmt]:

@@ -25,6 +25,18 @@ def run_script_in(thread: threading.Thread) -> None:
     script_thread = thread
 
 
+def is_the_scripts_thread(is_training: bool) -> bool:
+    """A thread that trains while the main one waits becomes that, until the main one uses the card again."""
+    thread, main = threading.current_thread(), threading.main_thread()
+    if thread is main:
+        run_script_in(main)
+    elif is_training and (script_thread is main or not script_thread.is_alive()):
+        frame = sys._current_frames().get(main.ident or 0)
+        if frame is not None and frame.f_globals is vars(threading):
+            run_script_in(thread)
+    return thread is script_thread
+
+
 def is_users_module(name: str, filename: str) -> bool:
     package = name.partition(".")[0]
     return (package == PLAN.package and package not in files.LIBRARIES) or files.is_users(filename, name)

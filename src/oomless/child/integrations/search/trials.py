@@ -12,7 +12,7 @@ from oomless.child.process.lifecycle import lifecycle
 from oomless.protocol.channel import channel
 from oomless.protocol.events.memory import SearchTrial
 
-_USUAL, _NEVER = gc.get_threshold()[2], 1 << 30  # for the oldest generation
+_NEVER = 1 << 30  # set as a bit in the oldest generation's threshold, so that the usual one can come back
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Outcome:
 
 def _hold_full_collections() -> None:
     """Put them off: our observers make many objects, and would bring on one that the real run does not get."""
-    gc.set_threshold(*gc.get_threshold()[:2], _NEVER)
+    gc.set_threshold(*gc.get_threshold()[:2], gc.get_threshold()[2] | _NEVER)
 
 
 class Trials:
@@ -64,7 +64,7 @@ class Trials:
         from oomless.child.tracking.tensors import block_of, tensors_in
 
         tracked, tensor_class = gc.get_objects(), sys.modules["torch"].Tensor
-        self.objects.append(len(tracked))
+        self.objects.append(len(tracked) + gc.get_freeze_count())
         tensors = [candidate for candidate in tracked if issubclass(type(candidate), tensor_class)]
         for tensor in tensors_in([*tensors, *(tensor.grad for tensor in tensors if tensor.is_leaf)]):
             if block_of(tensor):
@@ -107,7 +107,7 @@ class Trials:
         channel.name_process("after the search")
         self._found.clear()
         self.objects.clear()
-        gc.set_threshold(*gc.get_threshold()[:2], _USUAL)
+        gc.set_threshold(*gc.get_threshold()[:2], gc.get_threshold()[2] & ~_NEVER)
 
     def facts(self) -> SearchTrial | None:
         """Describe the running trial, for the evidence."""
