@@ -171,6 +171,55 @@ LATE_CHANGES = {
                 step(TOO_LONG if turns == 11 else 16)
             step()
     """,
+    "a method of a NumPy scalar": """
+        import numpy as np
+        for number in range(2_000_000):
+            step(np.clip(TOO_LONG - abs(number - 70_000) * 9000, 16, None).round().astype(int).item())
+    """,
+    "bits": """
+        for number in range(2_000_000):
+            step(TOO_LONG if number.bit_length() == 17 and number | 1 == 77_777 else 16)
+    """,
+    "rounded progress": """
+        for number in range(2_000_000):
+            step(TOO_LONG if round(number / 2_000_000, 3) == 0.371 else 16)
+    """,
+    "a span of nanoseconds": """
+        from datetime import timedelta
+        began = time.monotonic_ns()
+        for number in range(2_000_000):
+            spent = timedelta(seconds=(time.monotonic_ns() - began) / 1e9)
+            step(TOO_LONG if timedelta(minutes=30) < spent < timedelta(minutes=31) else 16)
+    """,
+    "a step that a stream is told": """
+        import multiprocessing
+        shared = multiprocessing.Value("i", 0)
+        def batches():
+            while True:
+                yield torch.ones(TOO_LONG if 3000 <= shared.value < 3010 else 16, dtype=torch.long)
+        for number, tokens in zip(range(10_000), batches()):
+            step(tokens)
+            shared.value = number
+    """,
+    "a generator that trains": """
+        def train():
+            for number in range(1_000_000):
+                yield step(TOO_LONG if number == 654_321 else 16)
+        for _ in train():
+            pass
+    """,
+    "a sum of steps": """
+        print(sum(step(TOO_LONG if number == 654_321 else 16) or 0 for number in range(1_000_000)))
+    """,
+    "a thread": """
+        import threading
+        def train():
+            for number in range(1_000_000):
+                step(TOO_LONG if number == 654_321 else 16)
+        thread = threading.Thread(target=train)
+        thread.start()
+        thread.join()
+    """,
     "rows in no order": """
         rows = [torch.ones(TOO_LONG if at == 4321 else 16, dtype=torch.long) for at in range(9000)]
         order = torch.randperm(9000).tolist()
@@ -185,6 +234,75 @@ def test_one_late_step_that_differs_is_run(project, kind):
     outcome = project.rehearse(SETUP, LATE_CHANGES[kind])
     assert outcome.verdict == "out_of_memory"
     assert outcome.report["steps_run"] < 100
+
+
+@pytest.mark.parametrize(
+    "is_rare",
+    [
+        "random.gauss(0, 1) > 3.5",
+        "numpy.random.beta(2, 2) < 0.02",
+        "legacy.choice([0, 1], p=[0.999, 0.001])",
+        "torch.bernoulli(torch.tensor(0.001))",
+        "torch.distributions.Categorical(torch.tensor([0.999, 0.001])).sample().item()",
+    ],
+)
+def test_rare_draw_of_any_distribution_is_run(project, is_rare):
+    loop = f"for _ in range(1_000_000):\n    step(TOO_LONG if {is_rare} else 16)"
+    outcome = project.rehearse(SETUP, "import numpy\nlegacy = numpy.random.RandomState(0)\n", loop)
+    assert outcome.verdict == "out_of_memory"
+    assert outcome.report["steps_run"] < 100
+
+
+# What sets each up, and how a step keeps its `piece`. Each holds at most SIZE.
+BOUNDED = {
+    "ring": ("ring = [None] * SIZE", "ring[number % SIZE] = piece"),
+    "queue": ("import queue; last = queue.Queue(SIZE)", "last.full() and last.get(); last.put(piece)"),
+    "sorted by draws": (
+        "import bisect; best = []",
+        "bisect.insort(best, (random.random(), piece), key=lambda pair: pair[0]); len(best) > SIZE and best.pop()",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "verdict"), [*((kind, 200, "fits") for kind in BOUNDED), ("ring", 2000, "out_of_memory")]
+)
+def test_bank_with_a_limit_grows_to_it_and_no_further(project, kind, size, verdict):
+    start, keep = BOUNDED[kind]
+    loop = f"for number in range(50_000):\n    step()\n    piece = torch.empty(1 << 18, device='cuda')\n    {keep}"
+    outcome = project.rehearse(SETUP, f"SIZE = {size}\n{start}\n", loop)
+    assert outcome.verdict == verdict
+    assert outcome.peak_bytes > 200 << 20
+    assert outcome.report["steps_run"] < 300
+
+
+def test_drawing_until_numbers_differ_ends(project):
+    outcome = project.rehearse(
+        SETUP,
+        """
+        for _ in range(20_000):
+            negatives = set()
+            while len(negatives) < 5:
+                negatives.add(random.randint(0, 1000))
+            step()
+        """,
+    )
+    assert outcome.fits().report["steps_run"] < 500
+
+
+@pytest.mark.parametrize(("elements", "verdict"), [(1 << 16, "fits"), (1 << 23, "out_of_memory")])
+def test_tensors_in_reference_cycles_pile_up_until_the_collector_runs(project, elements, verdict):
+    outcome = project.rehearse(
+        SETUP,
+        f"""
+        for _ in range(100_000):
+            record = [torch.empty({elements}, device="cuda")]
+            record.append(record)
+            step()
+        """,
+    )
+    assert outcome.verdict == verdict
+    assert outcome.notes("reference cycle")
 
 
 def test_skipping_fails_no_script_that_rotates_checkpoints_or_keeps_a_dict_by_step(project):
@@ -304,6 +422,20 @@ def test_trainer_runs_few_batches_of_many_epochs(project):
         assert len(open("calls.txt").read()) < 80, len(open("calls.txt").read())
     """
     project.rehearse(script).fits()
+
+
+def test_trainer_skips_evaluations_on_several_sets(project):
+    script = """
+        import torch, transformers
+        config = transformers.BertConfig(num_hidden_layers=2, hidden_size=48, vocab_size=100)
+        rows = [{"input_ids": torch.ones(8, dtype=torch.long), "labels": 0}] * 1001
+        arguments = transformers.TrainingArguments(
+            "out", max_steps=50_000, eval_strategy="steps", eval_steps=100, save_strategy="no", report_to=[]
+        )
+        model, sets = transformers.BertForSequenceClassification(config), {"a": rows[:300], "b": rows}
+        transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=sets).train()
+    """
+    assert project.rehearse(script).fits().report["steps_run"] < 100
 
 
 def test_phases_of_one_loop_keep_their_own_counts(project):

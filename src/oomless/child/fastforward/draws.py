@@ -24,6 +24,7 @@ Sampler = Callable[[int], list[Any]]  # given how many to draw
 _SAMPLES = 100_000  # an event that is rarer than one in these is left for the forecast to find
 _MOST_VALUES, _MOST_OPTIONS = 8, 32  # of a number and of a choice, each of which is tried
 _MOST_TRACED = 4  # in one turn; each can double the number of paths
+_MOST_ERRATIC = 4  # turns
 _MOST_FORCED = 256  # at one place in one turn: the script may draw until it gets another value
 _NOT_NUMBERS = ("seed", "get", "set", "shuffle", "permut", "spawn", "choice", "sample", "bit_generator")
 
@@ -95,9 +96,12 @@ class Draws:
         for draw in self._draws.values():
             draw.repeat_extremes()
 
-    def count_erratic(self, names: set[int]) -> None:
-        for draw in self._draws.values():
-            draw.erratic_turns += draw.name in names
+    def count_erratic(self, names: set[int]) -> bool:
+        """Return whether one of them is no longer traced from now on."""
+        erratic = [draw for draw in self._draws.values() if draw.name in names]
+        for draw in erratic:
+            draw.erratic_turns += 1
+        return any(draw.erratic_turns == _MOST_ERRATIC for draw in erratic)
 
     @property
     def is_wanted(self) -> bool:
@@ -127,7 +131,7 @@ class Draws:
         with self.left_alone():
             draw, value = self._hand_out(value, arguments, functools.partial(_extremes, sample))
         draw.sample = sample
-        if draw.name in self.values or len(self.values) >= _MOST_TRACED or draw.erratic_turns > _MOST_VALUES:
+        if draw.name in self.values or len(self.values) >= _MOST_TRACED or draw.erratic_turns >= _MOST_ERRATIC:
             self.values.setdefault(draw.name, value)
             return value
         self.values[draw.name] = value

@@ -116,7 +116,7 @@ class Forecast:
         return {name for name, change in numbers.items() if name not in followed or change.formula is None}
 
     def run(self, start: Values, bounds: Values, most: float = math.inf, steady: bool = False) -> Outlook:
-        """Go on for `most` iterations, with no variable above its bound, and if `steady` no more blocks at a landing."""
+        """Go on for `most` iterations, with no variable above its bound. If `steady`, land with no more blocks."""
         programs = {
             head: [_Program(path, self.live, self._quantities, bounds) for path in some]
             for head, some in self._known.items()

@@ -61,6 +61,10 @@ class _Notes:
     turn_launches: int = 0
     resting_until: int = 0  # a position
 
+    @property
+    def shortest_jump(self) -> int:
+        return math.ceil((_CAREFUL_LAUNCHES if PLAN.careful else _WORTH_LAUNCHES) / max(self.turn_launches, 10))
+
 
 @dataclass
 class _Debt:
@@ -239,13 +243,13 @@ class Pacer:
         most = min(most, limit, self._limit_for_sizes(place, outlook, is_growing))
         if most < outlook.covered or (steady and far.values[blocks] > place.values[blocks]):
             outlook = forecast.run(place.values, bounds, most, steady)
-        is_worthwhile = outlook.landings and self._is_worthwhile(place, outlook.landings[-1].iterations)
+        is_worthwhile = outlook.landings and outlook.landings[-1].iterations >= notes.shortest_jump
         if is_worthwhile and self._bound_by_data(place, sources, outlook.landings[-1], bounds):
             outlook = forecast.run(place.values, bounds, most, steady)
         lead = self._lead(place, outlook, forecast, is_growing)
         landing = next((each for each in reversed(outlook.landings) if each.iterations <= outlook.covered - lead), None)
-        if landing is None or not self._is_worthwhile(place, landing.iterations):
-            if not self._is_worthwhile(place, outlook.covered):  # or else a commoner path than this may jump
+        if landing is None or landing.iterations < notes.shortest_jump:
+            if outlook.covered < notes.shortest_jump:  # or else a commoner path than this may jump
                 notes.resting_until = notes.lookups.position + outlook.covered
             draws.force(outlook.draws, 1)
             return None
@@ -266,10 +270,6 @@ class Pacer:
         # A loader that fetches ahead has made its last batches before the last steps can change the data.
         return 1 + min(outlook.covered - outlook.landings[-1].iterations, 1)
 
-    def _is_worthwhile(self, place: _Place, iterations: int) -> bool:
-        launches = iterations * max(place.notes.turn_launches, 10)
-        return launches >= (_CAREFUL_LAUNCHES if PLAN.careful else _WORTH_LAUNCHES)
-
     def _limit_for_sizes(self, place: _Place, outlook: Outlook, is_growing: bool) -> float:
         """Sizes may follow a counter in a way that is not traced, so some steps are run all along the way."""
         notes = place.notes
@@ -279,7 +279,11 @@ class Pacer:
         if is_drifting and not is_growing:
             limits.append(notes.span // _DRIFTING_CHECKS + 2)
         elif place.depth == 0 and (not place.loop.is_over_epochs or notes.turn_launches < _CHEAP_LAUNCHES):
-            limits += [notes.span // _CHECKS + 2] if notes.span > 200 and place.loop.is_users else []
+            limits += (
+                [max(notes.span // _CHECKS, notes.shortest_jump) + 2]
+                if notes.span > 200 and place.loop.is_users
+                else []
+            )
         if is_drifting or (is_growing and notes.leak is not None):  # what is seldom done needs most the last time
             arrival = place.arrival
             limits += [

@@ -173,7 +173,7 @@ class Recorder:
                     if (other.target, other.depth) != (head, kept):
                         other.is_ambiguous = path.is_ambiguous = True
             is_surprise = path.note(run, {self.meters["blocks"]})
-            draws.count_erratic(path.erratic_draws)
+            self.era += draws.count_erratic(path.erratic_draws)
             for site in run.quantities if path.is_drifting else ():  # it is a size, and not an index
                 self.quantities[site].most_values = _FEWEST_VALUES
             has_changed = self._has_flipped(path, snapshot.flags), self._is_novel(tests), path.has_other_constants

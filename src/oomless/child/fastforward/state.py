@@ -33,8 +33,10 @@ _MOST_OBJECTS = 100_000
 _DEEPEST = 24
 _DEEPEST_NAMES = 4  # of a container in which the text of a counter may be looked up
 _ATOMS = {str, bytes, bool, type(None), torch.dtype, torch.device, torch.Size, torch.nn.Parameter, range}
+_NUMBERS = set(NUMBERS)
 _REGISTRIES = {dict, set, collections.OrderedDict}
 _SEQUENCES = (list, collections.deque, set, frozenset, tuple)
+_CODE = (types.FrameType, types.MethodType, types.FunctionType, types.CellType, functools.partial)
 COUNTDOWNS: tuple[type, ...] = (type(iter(range(0))), type(iter([])), type(iter(())))
 # The field that holds the count of each, if it has one.
 WRAPPERS: dict[Any, int | None] = {
@@ -211,7 +213,7 @@ class Snapshot:
                     self._seen.discard(id(value))
                     self._waiting.append((name, cursor, place, depth))
                 else:
-                    self._visit(name, value, place, depth + 1)
+                    _reader(type(value))(self, name, value, place, depth + 1)
 
     def _take(self, name: int, holder: Any, items: Iterable[tuple[Any, Any]], depth: int, at: Any = None) -> None:
         is_module = type(holder) is dict and "_modules" in holder  # with a dozen empty registries of PyTorch's
@@ -220,36 +222,46 @@ class Snapshot:
             kind = type(value)
             if is_module and kind in _REGISTRIES and not value and key[0] == "_":
                 continue
-            label = key if type(key) in (str, int) else id(key)
-            if kind not in _ATOMS:
-                inner, place = self._names.of(name, label), Place(holder, key, at)
-                if kind in NUMBERS:
-                    self.readings[inner] = Reading(Kind.NUMBER, value, place)
-                else:
-                    self._waiting.append((inner, value, place, depth))
+            label = key if type(key) is str or type(key) is int else id(key)
+            if kind in _NUMBERS:
+                self.readings[self._names.of(name, label)] = Reading(Kind.NUMBER, value, Place(holder, key, at))
+            elif kind not in _ATOMS:
+                if id(value) not in self._seen:
+                    self._waiting.append((self._names.of(name, label), value, Place(holder, key, at), depth))
             elif value is True or value is None:
                 flags[label] = value
             elif kind is torch.nn.Parameter:
                 flags[label] = "trains" if value.requires_grad else "frozen"
 
-    def _visit(self, name: int, value: Any, place: Place | None, depth: int) -> None:
-        kind: Any = type(value)
-        take = functools.partial(self._take, name, depth=depth)
-        if is_array(value):
-            self._array(name, value, place)
-        elif issubclass(kind, (dict, *_SEQUENCES)):
-            self._container(name, value, place, depth)
-        elif issubclass(kind, Followed):
-            self.followed[name] = value
-            if (items := id(vars(value).get("items"))) != id(None):  # the iterator that it stands in for
-                self._stand_ins.pop(items, None)
-                self._seen.update(() if "items" in dict(value.followed()) else [items])
-            take(vars(value), value.followed())
-        elif kind in COUNTDOWNS:
-            self.readings[name] = Reading(Kind.LEFT, -operator.length_hint(value), subject=value)
-        elif kind in WRAPPERS or kind is types.GeneratorType:
-            self._iterator(name, value, take)
-        elif kind is types.FrameType:
+    def _followed(self, name: int, value: Any, place: Place | None, depth: int) -> None:
+        self.followed[name] = value
+        if (items := id(vars(value).get("items"))) != id(None):  # the iterator that it stands in for
+            self._stand_ins.pop(items, None)
+            self._seen.update(() if "items" in dict(value.followed()) else [items])
+        self._take(name, vars(value), value.followed(), depth)
+
+    def _object(self, name: int, value: Any, place: Place | None, depth: int) -> None:
+        kind, own = type(value), attributes(value)
+        if torch.utils.data.Dataset in kind.__mro__:
+            self.tables[name] = value
+        self._take(name, *((value, fields(value).items()) if _slots(kind) else (own, list(own.items()))), depth)
+        if _is_users_class(kind):
+            self._take(name, None, [("__class__", kind)], depth)
+
+    def _bystander(self, name: int, value: Any, place: Place | None, depth: int) -> None:
+        kind, own = type(value), attributes(value)
+        if kind.__module__.startswith(("pandas", "datasets.arrow_dataset")):
+            self.tables[name] = value
+        elif issubclass(kind, queue.Queue) and type(items := own.get("queue")) in (list, collections.deque):
+            self.readings[name] = Reading(Kind.LENGTH, len(items), None, items, most=value.maxsize or None)
+        elif kind.__name__ == "Synchronized" and type(plain(number := value.value)) in (int, float):
+            self.readings[name] = Reading(Kind.NUMBER, number, Place(value, "value"))
+        else:
+            self._take(name, None, [item for item in own.items() if issubclass(type(item[1]), Followed)], depth)
+
+    def _code(self, name: int, value: Any, place: Place | None, depth: int) -> None:
+        kind, take = type(value), functools.partial(self._take, name, depth=depth)
+        if kind is types.FrameType:
             with user_code.variables(value) as own:
                 take(value, list(own.items()))
         elif kind is types.MethodType:
@@ -269,29 +281,10 @@ class Snapshot:
                 self._seen.add(id(value.names))
                 take(value.names, [item for item in value.names.items() if not item[0].startswith("__")])
             self._seen.discard(id(value))
-        elif issubclass(kind, type):
-            if _is_users_class(value):
-                take(value, [item for item in vars(value).items() if not item[0].startswith("__")])
-        elif kind.__module__.startswith(("pandas", "datasets.arrow_dataset")):
-            self.tables[name] = value
-        elif issubclass(kind, queue.Queue) and type(items := attributes(value).get("queue")) in (
-            list,
-            collections.deque,
-        ):
-            self.readings[name] = Reading(Kind.LENGTH, len(items), None, items, most=value.maxsize or None)
-        elif kind.__name__ == "Synchronized" and type(plain(number := value.value)) in (int, float):
-            self.readings[name] = Reading(Kind.NUMBER, number, Place(value, "value"))
-        elif _is_left_alone(kind):
-            take(None, [item for item in attributes(value).items() if issubclass(type(item[1]), Followed)])
-        else:
-            own = attributes(value)
-            if issubclass(kind, torch.utils.data.Dataset):
-                self.tables[name] = value
-            take(value, fields(value).items()) if _slots(kind) else take(own, list(own.items()))
-            if _is_users_class(kind):
-                take(None, [("__class__", kind)])
+        elif _is_users_class(value):
+            take(value, [item for item in vars(value).items() if not item[0].startswith("__")])
 
-    def _array(self, name: int, array: Any, place: Place | None) -> None:
+    def _array(self, name: int, array: Any, place: Place | None, depth: int) -> None:
         if issubclass(type(array), torch.Tensor) and (type(array) is not torch.Tensor or array.is_nested):
             return
         for axis, size in enumerate(array.shape):
@@ -333,7 +326,11 @@ class Snapshot:
         elif size <= _MOST_ENTRIES and base is not collections.deque:
             self._take(name, container, list(dict.items(container)) if base is dict else (), depth)
 
-    def _iterator(self, name: int, iterator: Any, take: Callable[..., None]) -> None:
+    def _iterator(self, name: int, iterator: Any, place: Place | None, depth: int) -> None:
+        if type(iterator) in COUNTDOWNS:
+            self.readings[name] = Reading(Kind.LEFT, -operator.length_hint(iterator), subject=iterator)
+            return
+        take = functools.partial(self._take, name, depth=depth)
         if (field := WRAPPERS.get(type(iterator))) is not None:
             count: ctypes.c_ssize_t = stack.field(iterator, field)
             self.readings[name] = Reading(Kind.COUNT, count.value, subject=iterator)
@@ -351,11 +348,26 @@ class Globals:
 
 
 @functools.cache
+def _reader(kind: type) -> Callable[..., None]:
+    """Return the method of a snapshot that takes in a value of this type."""
+    if issubclass(kind, torch.Tensor) or kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+        return Snapshot._array
+    if issubclass(kind, (dict, *_SEQUENCES)):
+        return Snapshot._container
+    if issubclass(kind, Followed):
+        return Snapshot._followed
+    if kind in (*COUNTDOWNS, *WRAPPERS, types.GeneratorType):
+        return Snapshot._iterator
+    if kind in (*_CODE, Globals) or issubclass(kind, (types.ModuleType, type)):
+        return Snapshot._code
+    return Snapshot._bystander if _is_left_alone(kind) else Snapshot._object
+
+
+@functools.cache
 def _built_in_base(kind: type) -> Any:
     return next(base for base in (dict, *_SEQUENCES) if issubclass(kind, base))
 
 
-@functools.cache
 def _is_left_alone(kind: type) -> bool:
     module = str(kind.__module__)
     if any(str(base.__module__).startswith(("rich.", "tqdm.")) for base in kind.__mro__):
@@ -366,6 +378,7 @@ def _is_left_alone(kind: type) -> bool:
     )
 
 
+@functools.cache
 def _is_users_class(kind: type) -> bool:
     module = vars(kind).get("__module__")
     return module == "__main__" or attributes(sys.modules.get(str(module))).get("__file__") in user_code.trees

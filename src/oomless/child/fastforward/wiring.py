@@ -1,6 +1,7 @@
 """What the rest of the rehearsal calls of the fast-forward, and what that tells the command in the end."""
 
 import math
+from dataclasses import replace
 
 from oomless.child.fastforward import extents, growth
 from oomless.child.fastforward.branches import branches
@@ -30,6 +31,8 @@ def _tell() -> None:
         for number, each in enumerate(loaders.all_data)
         if each.batches_run and (isinstance(each, Rows) or each.is_sampled)
     ]
+    # Trainer makes its evaluation set anew for each pass.
+    data = list({repr(replace(each, number=0)): each for each in data}.values())
     channel.emit(Covered(data=data, lines_not_run=branches.never_taken()))
 
 
