@@ -220,6 +220,41 @@ LATE_CHANGES = {
         thread.start()
         thread.join()
     """,
+    "a length in the batch": """
+        lengths = torch.full((100_000,), 16).index_fill(0, torch.tensor(54_321), TOO_LONG)
+        for (some,) in DataLoader(torch.utils.data.TensorDataset(lengths), 8):
+            step(int(some.max()))
+    """,
+    "a batch that is cut to its mask": """
+        masks = torch.zeros(400, 50_000, dtype=torch.bool)
+        masks[:, :16] = masks[234] = True
+        for (mask,) in DataLoader(torch.utils.data.TensorDataset(masks), 4):
+            step(mask[:, : mask.sum(1).max()].long())
+    """,
+    "an array of offsets": """
+        import numpy
+        offsets = numpy.arange(0, 800_000, 16)
+        offsets[34_567:] += TOO_LONG
+        for at in range(len(offsets) - 1):
+            step(int(offsets[at + 1] - offsets[at]))
+    """,
+    "keys of a dict": """
+        rows = {f"row{at}": torch.ones(TOO_LONG if at == 4321 else 16, dtype=torch.long) for at in range(9000)}
+        for name in rows:
+            step(rows[name])
+    """,
+    "names of files": """
+        os.mkdir("rows")
+        for at in range(900):
+            open(f"rows/{at}.txt", "w").write("w" * (TOO_LONG if at == 432 else 16))
+        for name in sorted(os.listdir("rows")):
+            step(len(open(os.path.join("rows", name)).read()))
+    """,
+    "groups of a DataFrame": """
+        import pandas
+        for _, part in pandas.DataFrame({"group": [*range(2000), *[1234] * TOO_LONG]}).groupby("group"):
+            step(len(part))
+    """,
     "rows in no order": """
         rows = [torch.ones(TOO_LONG if at == 4321 else 16, dtype=torch.long) for at in range(9000)]
         order = torch.randperm(9000).tolist()
@@ -274,6 +309,11 @@ def test_bank_with_a_limit_grows_to_it_and_no_further(project, kind, size, verdi
     assert outcome.verdict == verdict
     assert outcome.peak_bytes > 200 << 20
     assert outcome.report["steps_run"] < 300
+
+
+def test_sizes_that_vary_for_no_reason_that_is_followed_are_named(project):
+    loop = "for number in range(10_000):\n    step(16 + zlib.crc32(bytes(number)) % 2000)"
+    assert project.rehearse(SETUP, "import zlib\n", loop).notes("differ in size")
 
 
 def test_drawing_until_numbers_differ_ends(project):

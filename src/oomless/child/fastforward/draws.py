@@ -147,7 +147,7 @@ class Draws:
 
         draw, at = self._hand_out(at, [len(options)], extremes)
         self.values.setdefault(draw.name, at)
-        return at
+        return int(at)
 
     def _follow_numbers(self, owner: Any, own: Any, sample: Callable[..., list[Any]]) -> None:
         """`owner` is a module or a class that draws as the generator `own` does."""

@@ -13,7 +13,6 @@ from oomless.child.fastforward.paths import Path, Quantity, Values
 from oomless.child.fastforward.state import Kind
 from oomless.child.fastforward.traced import Site
 
-_MOST_SECONDS = 5.0  # of one forecast; the loop then lands, and another follows
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 32, 16_384  # of paths, in which a cycle is looked for
 _SHORTEST_LEAP, _LONGEST_LEAP = 600, 1 << 18
 
@@ -101,6 +100,7 @@ class Forecast:
     ) -> None:
         """`arrival` is the path that has just led to `head`. A jump lands only after the same, so in the same phase."""
         self._known, self._quantities, self._head, self._arrival = known, quantities, head, arrival
+        self.seconds = math.inf  # for one run; the loop then lands, and another forecast follows
         self._blocks = blocks  # the variable that counts those in use on the card
         self._vector: set[int] = set()  # the variables that a leap follows
         self.live = paths.live_names((path for some in known.values() for path in some), quantities)
@@ -126,7 +126,7 @@ class Forecast:
         draws = {head: {n: d for p in some for n, d in p.runs[-1].draws.items()} for head, some in self._known.items()}
         values, head, depth = self._idle | start, self._head, self._arrival.ends_turn_of
         outlook, path, recent, pause = Outlook(), self._arrival, list[_Program](), _SHORTEST_WINDOW
-        deadline, self._vector = time.process_time() + _MOST_SECONDS, self.live | bounds.keys()
+        deadline, self._vector = time.process_time() + self.seconds, self.live | bounds.keys()
         most_blocks = start[self._blocks]
         while outlook.covered < most:
             for name, draw in draws.get(head, {}).items():

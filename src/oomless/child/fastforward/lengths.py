@@ -77,11 +77,14 @@ def _columns(holder: Any, rows: int, depth: int = 3) -> Iterator[Tensor]:
     elif kind.__name__ == "Series" or state.is_array(holder):
         if holder.ndim == 1 and len(holder) == rows and not getattr(holder, "is_cuda", False):
             yield from _columns(holder.tolist(), rows)
+        elif holder.ndim == 2 and len(holder) == rows and (filled := extents.lengths_in(holder)) is not None:
+            yield filled
     elif kind in (list, tuple) and len(holder) == rows:
         if 0 < rows <= _MOST_ROWS:
             yield torch.tensor(list(map(_size, holder)), device="cpu")
     elif depth:
         parts = dict.values(holder) if issubclass(kind, dict) else state.fields(holder).values()
+        parts = holder if kind is tuple else parts
         for part in list(parts)[:64]:
             yield from _columns(part, rows, depth - 1)
 

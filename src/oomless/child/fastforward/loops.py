@@ -300,7 +300,10 @@ class Loops:
         if not is_use or not hasattr(type(items), "__next__"):
             return None
         left = _left(items)
-        is_over_names = any(type(leaf).__name__.startswith(_OVER_NAMES) for leaf in leaves(items))
+        names = (leaf for leaf in leaves(items) if type(leaf).__name__.startswith(_OVER_NAMES))
+        is_over_names = any(
+            operator.length_hint(leaf) < _MOST_SETTINGS or not user_code.is_users(frame) for leaf in names
+        )
         is_in_while = any(outer.slot is None for outer in stack.loops_around(frame))  # whose turns this one tells
         if not has_inner and not is_in_while and (is_over_names or (left is not None and left < _FEWEST_LEFT)):
             return None

@@ -37,12 +37,13 @@ _CAREFUL_LAUNCHES = 300_000  # the same, after a crash that skipping may have ca
 _RUN_ON_LAUNCHES = 30_000  # a failure as near as this is reached step by step
 _WATCH_LAUNCHES = 10_000  # for which a leak is watched, to see the gaps that it leaves
 _JOINING_LAUNCHES = 150_000
-_TURN_LAUNCHES = 300  # what the least of steps costs, with all that is done at its head
+_HEAD_LAUNCHES = 300  # what the least of steps costs, with all that is done at its head
 _CHEAP_LAUNCHES = 3000  # in an epoch
 _CHECKS, _DRIFTING_CHECKS = 4, 12  # evenly spaced landings
 _ENDLESS_STREAM = 2_100_000  # batches that one jump takes from a stream whose end is not known
 _STREAM_REACH = 500  # times what has been taken of it, so that a short stream gets no long forecasts
 _STUCK_TURNS = 2000
+_FORECAST_SECONDS, _LONG_FORECAST = 5.0, 20  # the latter in iterations
 
 
 @dataclass
@@ -59,6 +60,8 @@ class _Notes:
     span: int = 0  # the most iterations that a forecast has covered
     launches: int = field(default_factory=driver.launches)  # at the latest head
     turn_launches: int = 0
+    heads: int = 0  # of this loop and those within, since its latest
+    turn_heads: int = 1
     resting_until: int = 0  # a position
 
     @property
@@ -97,7 +100,7 @@ class Pacer:
         self._joint: set[Hashable] = set()  # loops in which the ranks have met
         self._debt: _Debt | None = None
         self._leaks: dict[Hashable, growth.Leak] = collections.defaultdict(growth.Leak)  # by the loop's site
-        self._carried_bytes = 0
+        self._carried_bytes, self._forecast_seconds = 0, _FORECAST_SECONDS
         self._has_started = self._has_given_up = False
 
     def install(self) -> None:
@@ -138,8 +141,10 @@ class Pacer:
                 tables.forget_order()
                 if at == 0:
                     weakref.finalize(each, recorder.rest).atexit = False
+            each.notes.heads += 1
         notes: _Notes = loop.notes
         notes.lookups.position += 1
+        notes.turn_heads, notes.heads = notes.heads, 0
         notes.turn_launches, notes.launches = driver.launches() - notes.launches, driver.launches()
         lines = () if loop.cursor else tuple((id(f.f_code), f.f_lineno) for f in frames)
         head = loop.site, lines, tuple(each.cursor and each.cursor.setting for each in running)
@@ -229,7 +234,9 @@ class Pacer:
             if s.total == UNKNOWN_TOTAL
         }
         forecast, steady = self._forecast(place, head), notes.is_near_failure
+        forecast.seconds = self._forecast_seconds
         outlook = forecast.run(place.values, bounds, most, steady)
+        foreseen = outlook.covered
         if notes.leak is not None and 3 < outlook.crest < outlook.covered - 3:
             most = outlook.crest  # sizes may rise, so a bank that is emptied now and then is run when last full
             outlook = forecast.run(place.values, bounds, most, steady)
@@ -248,12 +255,21 @@ class Pacer:
             outlook = forecast.run(place.values, bounds, most, steady)
         lead = self._lead(place, outlook, forecast, is_growing)
         landing = next((each for each in reversed(outlook.landings) if each.iterations <= outlook.covered - lead), None)
+        if foreseen > _LONG_FORECAST:  # one that looks far beyond the jump is time lost
+            factor = 2 if landing and landing.iterations * 8 > foreseen else 0.25
+            self._forecast_seconds = min(
+                max(self._forecast_seconds * factor, _FORECAST_SECONDS / 64), _FORECAST_SECONDS
+            )
         if landing is None or landing.iterations < notes.shortest_jump:
             if outlook.covered < notes.shortest_jump:  # or else a commoner path than this may jump
                 notes.resting_until = notes.lookups.position + outlook.covered
             draws.force(outlook.draws, 1)
             return None
         draws.force(outlook.draws, outlook.covered - landing.iterations + 1)
+        if arrival.is_erratic and not notes.lookups.rows:
+            channel.caveat(
+                f"The steps at {loop.place} differ in size for a reason that was not found. Some were skipped."
+            )
         return landing
 
     def _lead(self, place: _Place, outlook: Outlook, forecast: Forecast, is_growing: bool) -> int:
@@ -298,7 +314,7 @@ class Pacer:
         """Return how many iterations can be skipped, and still leave the one that fails to be run."""
         notes, name = place.notes, self._recorder.meters["blocks"]
         room_bytes = allocator.free_and_total_bytes()[0] + allocator.level().reserved_bytes - max(self._peaks)
-        launches, limit = max(notes.turn_launches, _TURN_LAUNCHES), math.inf
+        launches, limit = max(notes.turn_launches, notes.turn_heads * _HEAD_LAUNCHES), math.inf
         joined = [
             (reading, far.values[at] - reading.value)
             for at, reading in place.snapshot.readings.items()
@@ -358,7 +374,11 @@ class Pacer:
             # Between epochs, a loader is the last one's or has just begun. The epochs that are run look through it.
             if count <= 0 or (place.loop.is_over_epochs and count >= plain(source.total)):
                 continue
-            if (skippable := source.skippable(count + 1, phase)) <= count:
+            source.data.by_contents |= place.loop.is_users
+            extents.dictionaries[:] = place.snapshot.dictionaries[:4]
+            skippable = source.skippable(count + 1, phase)
+            extents.dictionaries.clear()
+            if skippable <= count:
                 bounds[taken], has_changed = plain(source.taken) + skippable, True
             if plain(source.total) != place.values[total]:  # reading ahead has found its end
                 place.snapshot.readings[total].value = place.values[total] = plain(source.total)

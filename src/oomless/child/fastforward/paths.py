@@ -24,8 +24,9 @@ FUNCTIONS["method"] = lambda name: (
     lambda first, *rest, **named: getattr(FUNCTIONS["numpy"].asarray(first)[()], name)(*rest, **named)
 )
 _REMEMBERED_RUNS = 6
-_DRIFTING_RUNS = 3
+_DRIFTING_RUNS, _STEADY_RUNS = 3, 24  # so many surprises among so many runs
 _DISUSED_TURNS = 32
+_MOST_VARIANTS = 6
 
 
 @functools.lru_cache(maxsize=4096)
@@ -156,12 +157,29 @@ class Path:
         self.formulas: dict[int, str] = {}
         self.is_settled = False
         self.is_local = False  # it depends on something that is constant only within one pass of its loop
-        self.work_bytes = 0
+        self.work_bytes = self._launches = 0  # the most of any run
         self.follows: set[Path | None] = set()
         # No test tells it from another path, as when a loop ends a step after its data. What came before it does.
         self.is_ambiguous = False
         self.passed_over = 0  # turns since its latest run that went another way, with no test to say why
-        self._surprises = 0
+        self.variants: dict[Hashable, Path | None] = {}  # by the constants in their tests
+        self._surprises: collections.deque[bool] = collections.deque(maxlen=_STEADY_RUNS)
+        self._has_changed_within_a_pass = False
+
+    def variant_for(self, run: Run) -> Hashable | None:
+        """Return the run's constants if a few take turns, as when one loop goes through several loaders.
+
+        Each then gets a path of its own, which is known by the path before it.
+        """
+        if not self.runs or len(self.variants) > _MOST_VARIANTS:
+            return None
+        last = self.runs[-1]
+        before, now = (tuple(map(condition, each.tests)) for each in (last, run))
+        is_back = now in self.variants and (before != now or any(self.variants.values()))
+        if not _are_alike(last.tests, run.tests):
+            self._has_changed_within_a_pass |= run.loop is last.loop
+            self.variants = dict.fromkeys((before, now)) | self.variants
+        return now if is_back and self._has_changed_within_a_pass else None
 
     def note(self, run: Run, watched: set[int]) -> bool:
         """Take in a run. Return whether it did more work than any before, and the data does not explain that."""
@@ -171,12 +189,10 @@ class Path:
         if last is not None:
             _leave_out_returns(run, last, watched)
         is_larger = run.work_bytes > self.work_bytes * 1.01 and not run.is_data_varied
-        is_surprise = last is not None and (
-            is_larger or run.launches > max(r.launches for r in list(self.runs)[:-1]) * 1.2
-        )
-        self.work_bytes = max(self.work_bytes, run.work_bytes)
-        self._surprises += is_surprise
-        self.is_drifting = self._surprises >= _DRIFTING_RUNS
+        is_surprise = last is not None and (is_larger or run.launches > self._launches * 1.2)
+        self.work_bytes, self._launches = max(self.work_bytes, run.work_bytes), max(self._launches, run.launches)
+        self._surprises.append(is_surprise)
+        self.is_drifting = sum(self._surprises) >= _DRIFTING_RUNS
         self.is_settled = last is not None and last.models == run.models and (self.is_drifting or not is_surprise)
         self.is_local = last is not None and not _are_alike(last.tests, run.tests)
         self.formulas = {}
@@ -198,6 +214,15 @@ class Path:
     def has_other_constants(self) -> bool:
         """In this pass of its loop than in the last, as with `enumerate(loader, start)`. Other paths have them too."""
         return self.is_local and self.runs[-1].loop is not self.runs[-2].loop
+
+    @property
+    def is_erratic(self) -> bool:
+        """Its sizes go up and down, and neither its data, a draw nor a counter says why."""
+        if any(run.is_data_varied or run.draws or run.quantities for run in self.runs):
+            return False
+        works = itertools.pairwise(run.work_bytes for run in self.runs)
+        rises = [now > then for then, now in works if not math.isclose(now, then, rel_tol=0.05)]
+        return len(rises) > 2 and len(set(rises)) == 2
 
     @property
     def is_disused(self) -> bool:

@@ -1,6 +1,7 @@
 """Turn what happens between two heads of loops into a run of a path."""
 
 import collections
+import itertools
 import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from oomless.child.fastforward.state import Flags, Kind, Reading, Snapshot
 from oomless.child.fastforward.traced import Site, Test, is_bystander, plain, tape, traced
 from oomless.child.script import syntax, user_code
 from oomless.child.tracking.tracker import allocator, inventory, timeline
+from oomless.common.user_code import is_ours
 
 # The clock moves as on a fast card. It only has to bring what the script does by the time of day.
 _LAUNCH_SECONDS, _BYTES_PER_SECOND, _LEAST_SECONDS = 1e-5, 3e11, 5e-3
@@ -110,13 +112,13 @@ class Recorder:
         for depth, frame in enumerate(frames):
             module = frame.f_globals.get("__name__")
             if not user_code.is_users(frame) and (
-                is_bystander(module) or str(module).startswith(("oomless.", "torch."))
+                is_bystander(module) or str(module).startswith("torch.") or is_ours(frame.f_code.co_filename)
             ):
                 continue
             if user_code.is_users(frame):
-                snapshot.add(("globals", module), state.Globals(frame.f_globals))
                 frame.f_globals.setdefault("len", scalars.length)
                 frame.f_globals.setdefault("next", self._loops.next)
+                snapshot.add(("globals", module), state.Globals(frame.f_globals))
             if frame.f_code.co_flags & 1:  # a function's, with variables of its own
                 snapshot.add((depth, id(frame.f_code)), frame)
             for loop in running:
@@ -165,7 +167,10 @@ class Recorder:
             )
             kept = sum(before is now.token for before, now in zip(turn.loops, running, strict=False))
             key = head, kept, tuple(dict.fromkeys((test.site, test.answer) for test in tests))
-            path = self.known[turn.head].setdefault(key, Path(head, kept, depth))
+            general = path = self.known[turn.head].setdefault(key, Path(head, kept, depth))
+            if (constants := general.variant_for(run)) is not None:
+                path = self.known[turn.head].setdefault((key, constants), Path(head, kept, depth))
+                general.variants[constants], general.era, path.is_ambiguous = path, -1, True
             path.follows.add(self._arrival)
             for other in self.known[turn.head].values():
                 if other.runs and not other.excludes(tests):
@@ -179,6 +184,8 @@ class Recorder:
             has_changed = self._has_flipped(path, snapshot.flags), self._is_novel(tests), path.has_other_constants
             self.era += any(has_changed) or (is_surprise and not path.is_drifting)
             path.era, path.is_settled = self.era, path.is_settled and not tape.is_full
+            for one, other in itertools.permutations(filter(None, general.variants.values()), 2):
+                one.is_settled &= one.follows.isdisjoint(other.follows)
             self.growing.update(
                 name
                 for name, change in changes.items()
@@ -216,9 +223,9 @@ class Recorder:
         for name, reading in snapshot.readings.items():
             if name not in self.variables:
                 value = plain(reading.value)
-                is_ours = reading.place is not None and id(reading.place.holder) in own
+                is_own = reading.place is not None and id(reading.place.holder) in own
                 is_traced = value is not reading.value
-                if is_ours or reading.kind in (Kind.LEFT, Kind.COUNT) or (is_traced and name not in self._latest):
+                if is_own or reading.kind in (Kind.LEFT, Kind.COUNT) or (is_traced and name not in self._latest):
                     self.variables.add(name)
                 elif is_traced or (self._latest.get(name, value) != value and value == value):
                     self.variables.add(name)

@@ -89,6 +89,12 @@ class _Rewriter(ast.NodeTransformer):
             node.args[0] = ast.copy_location(ast.ListComp(items.elt, items.generators), items)  # which is within reach
         return _through("now", node) if getattr(node.func, "attr", None) in ("now", "utcnow") else node
 
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        self.generic_visit(node)
+        if self._depth and isinstance(node.ctx, ast.Load) and isinstance(node.slice, (ast.Name, ast.BinOp)):
+            node.value = _through("table", node.value)
+        return node
+
     def _watch_operands(self, test: ast.expr) -> None:
         if not self._depth:
             return

@@ -44,6 +44,7 @@ class Data:
         self.rows: int | None = None
         self.total = UNKNOWN_TOTAL  # batches, in the latest pass that ended
         self.is_varied = self.is_sampled = False
+        self.by_contents = False  # a loop of the user's takes it, and may cut a batch to a length that is in it
         self.seconds_left = _READING_SECONDS
         self.latest: Extent = {}
         self.largest: Extent = {}
@@ -55,6 +56,7 @@ class Data:
             size > self.largest.get(key, size)
             or (key[1] not in (0, "full", "padded", "square", "text") and size != self.latest.get(key, size))  # type: ignore[index]
             for key, size in extent.items()
+            if key[1] != extents.CONTENTS  # type: ignore[index]
         )
 
     def note_run(self, extent: Extent, phase: Hashable) -> None:
@@ -64,7 +66,7 @@ class Data:
             sizes.update({key: size for key, size in extent.items() if size > sizes.get(key, 0)})
 
     def maxima(self, phase: Hashable) -> Maxima:
-        return Maxima(self._run.setdefault(phase, dict(self.latest)))
+        return Maxima(self._run.setdefault(phase, dict(self.latest)), self.by_contents)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:

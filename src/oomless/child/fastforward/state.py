@@ -196,6 +196,7 @@ class Snapshot:
         self.readings: dict[int, Reading] = {}
         self.followed: dict[int, Followed] = {}
         self.tables: dict[int, Any] = {}  # lists and the like, in which a loop may look its batches up
+        self.dictionaries: list[dict[Any, Any]] = []  # too large to look into
         self.keys: set[int | str] = set()
         self.flags: Flags = {}
         self._names, self._growing, self._stand_ins = names, growing, stand_ins
@@ -213,7 +214,8 @@ class Snapshot:
                     self._seen.discard(id(value))
                     self._waiting.append((name, cursor, place, depth))
                 else:
-                    _reader(type(value))(self, name, value, place, depth + 1)
+                    kind: Any = type(value)
+                    _reader(kind)(self, name, value, place, depth + 1)
 
     def _take(self, name: int, holder: Any, items: Iterable[tuple[Any, Any]], depth: int, at: Any = None) -> None:
         is_module = type(holder) is dict and "_modules" in holder  # with a dozen empty registries of PyTorch's
@@ -241,10 +243,11 @@ class Snapshot:
         self._take(name, vars(value), value.followed(), depth)
 
     def _object(self, name: int, value: Any, place: Place | None, depth: int) -> None:
-        kind, own = type(value), attributes(value)
+        kind: Any = type(value)
         if torch.utils.data.Dataset in kind.__mro__:
             self.tables[name] = value
-        self._take(name, *((value, fields(value).items()) if _slots(kind) else (own, list(own.items()))), depth)
+        own = fields(value) if _slots(kind) else attributes(value)
+        self._take(name, value if _slots(kind) else own, list(own.items()), depth)
         if _is_users_class(kind):
             self._take(name, None, [("__class__", kind)], depth)
 
@@ -252,7 +255,7 @@ class Snapshot:
         kind, own = type(value), attributes(value)
         if kind.__module__.startswith(("pandas", "datasets.arrow_dataset")):
             self.tables[name] = value
-        elif issubclass(kind, queue.Queue) and type(items := own.get("queue")) in (list, collections.deque):
+        elif issubclass(kind, queue.Queue) and isinstance(items := own.get("queue"), (list, collections.deque)):
             self.readings[name] = Reading(Kind.LENGTH, len(items), None, items, most=value.maxsize or None)
         elif kind.__name__ == "Synchronized" and type(plain(number := value.value)) in (int, float):
             self.readings[name] = Reading(Kind.NUMBER, number, Place(value, "value"))
@@ -325,6 +328,8 @@ class Snapshot:
                 self._take(name, container, enumerate(base.__iter__(container)), depth, place)
         elif size <= _MOST_ENTRIES and base is not collections.deque:
             self._take(name, container, list(dict.items(container)) if base is dict else (), depth)
+        elif base is dict:
+            self.dictionaries.append(container)
 
     def _iterator(self, name: int, iterator: Any, place: Place | None, depth: int) -> None:
         if type(iterator) in COUNTDOWNS:

@@ -13,7 +13,7 @@ from oomless.child.fastforward.traced import tape
 from oomless.child.script import user_code
 from oomless.runtime.hooks.patching import relay
 
-__all__ = ["branch", "callee", "members", "now", "operand"]
+__all__ = ["branch", "callee", "members", "now", "operand", "table"]
 
 
 @relay
@@ -43,6 +43,14 @@ def callee(function: Any) -> Any:
 def members(container: Any) -> Any:
     is_array = _is_following() and type(container).__module__ == "numpy"
     return calls.Members(container) if is_array else container
+
+
+def table(value: object) -> object:
+    if not _is_following():
+        return value
+    from oomless.child.fastforward import tables
+
+    return tables.watched(value)
 
 
 @relay

@@ -16,6 +16,7 @@ from oomless.child.script import syntax
 from oomless.runtime.hooks.patching import around, relay
 
 _MOST_STAGES = 64  # of a schedule, each of which is visited
+_MOST_NUMBERS = 5_000_000
 
 
 class _WatchedList(list[Any]):
@@ -29,8 +30,23 @@ class _WatchedList(list[Any]):
         return list, (), None, iter(self)
 
 
+@dataclass
+class _WatchedArray:
+    array: Any
+
+    @relay
+    def __getitem__(self, index: Any) -> Any:
+        return self.array[tables.look_up(self.array, index)]
+
+
+def watched(value: Any) -> Any:
+    """Return what the user's loop is to index in its place. An array of whole numbers may hold sizes or offsets."""
+    is_row = state.is_array(value) and value.ndim == 1 and not getattr(value, "is_cuda", False)
+    return _WatchedArray(value) if is_row and "int" in str(value.dtype) and len(value) <= _MOST_NUMBERS else value
+
+
 def _is_of_numbers(table: Any) -> bool:
-    return isinstance(table, list) and type(list.__getitem__(table, 0)) in (int, float)
+    return state.is_array(table) or (isinstance(table, list) and type(list.__getitem__(table, 0)) in (int, float))
 
 
 @dataclass
@@ -103,16 +119,19 @@ class Tables:
             return given if first is index else [given, *map(int, index[1:])]
 
     def _study(self, table: Any, size: int) -> bool:
-        is_list = isinstance(table, list)
+        is_list = isinstance(table, list) or state.is_array(table)
         key = (id(table) if is_list else hash((type(table), str(state.attributes(table).get("_name")))), size)
         if key not in self._measured:
-            rows = list.copy(table) if is_list else table
+            rows = table.tolist() if state.is_array(table) else list.copy(table) if is_list else table
             sizes, is_numbers = lengths.stored(rows), is_list and type(rows[0]) in (int, float, tuple)
             wanted = [] if sizes is None else sorted(set(sizes.argmax(dim=0).tolist()))
             if is_numbers and not state.is_array(next(iter(rows[0]), None) if type(rows[0]) is tuple else None):
                 with contextlib.suppress(Exception):  # rows that cannot be compared
                     stages = [at for at in range(1, size) if rows[at] != rows[at - 1]]
-                    wanted += stages if len(stages) <= _MOST_STAGES else []
+                    widest = (
+                        max(stages, key=lambda at: rows[at] - rows[at - 1]) if type(rows[0]) is int and stages else 1
+                    )
+                    wanted += stages if len(stages) <= _MOST_STAGES else [widest - 1]  # as of offsets
             self._measured[key] = self._wanted.setdefault((size, _is_of_numbers(table)), {})[key] = wanted
             if wanted and not _is_of_numbers(table):
                 self._longest[size] = sorted({*self._longest.get(size, ()), *wanted[:4]})

@@ -129,21 +129,21 @@ def accumulations(nodes: list[ast.AST]) -> Iterator[tuple[ast.expr, ast.AST]]:
 
 
 @functools.cache
-def _words(tree: ast.AST) -> set[object]:
+def words(tree: ast.AST) -> set[object]:
     return {getattr(node, key, None) for node in ast.walk(tree) for key in ("attr", "id", "arg")} | {
         node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)
     }
 
 
-def is_named(words: list[str]) -> bool:
+def is_named(names: list[str]) -> bool:
     """Return whether the user's source has one of these as a name, an attribute or a key."""
-    return any(word in _words(tree) for word in words for tree in user_code.trees.values())
+    return any(word in words(tree) for word in names for tree in user_code.trees.values())
 
 
-def is_named_in_a_function(words: list[str]) -> bool:
+def is_named_in_a_function(names: list[str]) -> bool:
     """The same, for the part of it that a library can call."""
     bodies = (body for tree in user_code.trees.values() for some in functions(tree).values() for body in some)
-    return any(not _words(body).isdisjoint(words) for body in bodies)
+    return any(not words(body).isdisjoint(names) for body in bodies)
 
 
 @functools.cache
