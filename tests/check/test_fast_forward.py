@@ -255,6 +255,23 @@ LATE_CHANGES = {
         for _, part in pandas.DataFrame({"group": [*range(2000), *[1234] * TOO_LONG]}).groupby("group"):
             step(len(part))
     """,
+    "a buffer of floats, read in a forward pass": """
+        class Growing(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.inner = model
+                self.register_buffer("calls", torch.zeros(1, device="cuda"))
+            def forward(self, tokens):
+                self.calls += 1
+                return self.inner(tokens.repeat(20_000) if int(self.calls.item() / 100) == 777 else tokens)
+        growing = Growing()
+        for _ in range(1_000_000):
+            growing(torch.ones(16, dtype=torch.long).cuda()).mean().backward()
+    """,
+    "long lists of words": """
+        for words in [["word"] * (TOO_LONG if at == 432 else 300) for at in range(900)]:
+            step(len(words))
+    """,
     "rows in no order": """
         rows = [torch.ones(TOO_LONG if at == 4321 else 16, dtype=torch.long) for at in range(9000)]
         order = torch.randperm(9000).tolist()

@@ -65,6 +65,8 @@ def _add(extent: Extent, path: tuple[Any, ...], value: Any) -> None:
             _note(extent, path, (len(value),), "full")
             return
         is_record = len(value) <= 8  # a longer one holds rows, which count together
+        if len(value) > _MOST_PARTS:
+            _note(extent, path, (len(value),), "text")
         for at, part in enumerate(itertools.islice(value, _MOST_PARTS)):
             _add(extent, (*path, at if is_record else "*"), part)
     elif not issubclass(kind, (type, torch.nn.Module)):

@@ -285,7 +285,9 @@ class Recorder:
             reading, number = snapshot.readings[name], traced(value, f"v[{name}]")
             if reading.kind is Kind.NUMBER and reading.place is not None:
                 reading.place.write(number)
-            elif reading.kind is Kind.SCALAR and type(value) is int:  # one of floats is only moved by a jump
+            elif reading.kind is Kind.SCALAR and (
+                type(value) is int or reading.subject.is_cuda
+            ):  # not Adam's many steps
                 scalars.follow_tensor(reading.subject, number)
             elif reading.kind is Kind.LEFT:
                 self._countdowns[name] = id(reading.subject)

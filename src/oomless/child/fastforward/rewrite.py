@@ -17,9 +17,8 @@ from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.draws import draws
 from oomless.child.script import syntax, user_code
 
-# These run inside a model or a loader's worker, where they may be compiled or pickled.
-_LEFT_ALONE = {"forward", "__getitem__", "__iter__"}
-_HOOK = re.compile(r"^on_|step|loss|lr")
+_NEVER_STEERED = {"forward", "__getitem__", "__iter__"}  # their loops are part of a step
+_HOOK = re.compile(r"^on_|step|loss|lr|^forward$|^__(getitem|iter)__$")
 
 
 def _through(name: str, value: ast.expr, *constants: int | str) -> ast.expr:
@@ -43,7 +42,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         is_scripted = any("jit" in ast.unparse(decorator) for decorator in node.decorator_list)
-        if node.name not in _LEFT_ALONE and not is_scripted:
+        if node.name in _NEVER_STEERED:
+            self._steered -= {(each.lineno, each.col_offset) for each in ast.walk(node) if isinstance(each, ast.stmt)}
+        if not is_scripted:
             outside, self._depth = (self._depth, self._may_map), 0
             self._may_map = self._maps and node.name not in self._in_steps and not _HOOK.search(node.name)
             self.generic_visit(node)

@@ -296,7 +296,7 @@ class Snapshot:
             self.tables[name] = array
         is_scalar = type(array) is torch.Tensor and (
             array.dtype in (torch.int64, torch.int32)
-            or (array.dtype is torch.float32 and array.is_cpu and not array.ndim and not array.requires_grad)
+            or (array.dtype is torch.float32 and (array.is_cuda or not array.ndim) and not array.requires_grad)
         )
         if not is_scalar or array.numel() != 1 or place is None or place.key == "num_batches_tracked":
             return

@@ -25,15 +25,20 @@ def branch(test: object, line: int) -> object:
     return branches.decide(frame.f_code.co_filename, line, bool(test)) if user_code.is_users(frame) else test
 
 
+def _is_compiling() -> bool:
+    return bool(getattr(sys.modules.get("torch.compiler"), "is_compiling", bool)())
+
+
 def _is_following() -> bool:
-    is_compiling = getattr(sys.modules.get("torch.compiler"), "is_compiling", bool)
-    return not is_compiling() and clock.has_started
+    return not _is_compiling() and clock.has_started
 
 
 def callee(function: Any) -> Any:
+    if _is_compiling():
+        return function
     if isinstance(function, type) and function in draws.followed_kinds:
         return draws.followed_kinds[function]
-    if not (_is_following() and tape.turn):
+    if not tape.turn:
         return function
     from oomless.child.fastforward import moments
 
