@@ -6,18 +6,15 @@ A distribution is known only by samples from a generator of ours, so all are fol
 import contextlib
 import functools
 import itertools
-import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from oomless.child.fastforward.traced import Site, plain, site_of, tape, traced, unboxed
+from oomless.child.fastforward.traced import Site, site_of, tape, traced
 from oomless.child.script import user_code
 from oomless.common.user_code import is_ours
-from oomless.runtime.hooks.imports import when_imported
-from oomless.runtime.hooks.patching import around
 
 Sampler = Callable[[int], list[Any]]  # given how many to draw
 
@@ -26,7 +23,6 @@ _MOST_VALUES, _MOST_OPTIONS = 8, 32  # of a number and of a choice, each of whic
 _MOST_TRACED = 4  # in one turn; each can double the number of paths
 _MOST_ERRATIC = 4  # turns
 _MOST_FORCED = 256  # at one place in one turn: the script may draw until it gets another value
-_NOT_NUMBERS = ("seed", "get", "set", "shuffle", "permut", "spawn", "choice", "sample", "bit_generator")
 
 
 @dataclass
@@ -46,7 +42,7 @@ class _Draw:
         return itertools.chain.from_iterable(map(self.sample, itertools.repeat(1024))).__next__
 
 
-def _caller() -> FrameType:
+def caller() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back and (is_ours(name := frame.f_code.co_filename) or "/torch/distributions/" in name):
         frame = frame.f_back
@@ -63,7 +59,6 @@ class Draws:
         self.name_of: Callable[[Site], int] = hash
         self.size_of: Callable[[Any], int] = lambda option: 0
         self.values: dict[int, Any] = {}  # drawn in this turn, by variable
-        self.followed_kinds: dict[Any, type] = {}  # of generator, by the class that the user's code names
         self._forced: dict[Site, Iterator[Any]] = {}  # in this turn
         self._draws: dict[Site, _Draw] = {}
         self._is_left_alone = False
@@ -105,10 +100,10 @@ class Draws:
 
     @property
     def is_wanted(self) -> bool:
-        return bool(tape.turn) and not self._is_left_alone and user_code.is_users(_caller())
+        return bool(tape.turn) and not self._is_left_alone and user_code.is_users(caller())
 
     def _hand_out(self, value: Any, arguments: list[Any], extremes: Callable[[], list[Any]]) -> tuple[_Draw, Any]:
-        site = site_of(_caller())
+        site = site_of(caller())
         draw = self._draws.setdefault(site, _Draw(self.name_of(site)))
         pairs = zip(arguments, draw.arguments, strict=False)
         if any(type(now) is type(then) is int and now > then + _MOST_VALUES for now, then in pairs):
@@ -148,88 +143,6 @@ class Draws:
         draw, at = self._hand_out(at, [len(options)], extremes)
         self.values.setdefault(draw.name, at)
         return int(at)
-
-    def _follow_numbers(self, owner: Any, own: Any, sample: Callable[..., list[Any]]) -> None:
-        """`owner` is a module or a class that draws as the generator `own` does."""
-
-        def draw(method: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
-            value = original(*args, **kwargs)
-            if not self.is_wanted or type(number := unboxed(plain(value))) not in (int, float):
-                return value
-            given = [unboxed(plain(each)) for each in args[isinstance(owner, type) :]]
-            named = {key: unboxed(plain(each)) for key, each in kwargs.items()}
-            if not all(type(each) in (int, float, bool, str, type) for each in (*given, *named.values())):
-                return value
-            return self.follow(number, [*given, *named.values()], functools.partial(sample, method, given, named))
-
-        for name in dir(own):
-            if callable(method := getattr(own, name)) and not name.startswith(("_", *_NOT_NUMBERS)):
-                around(owner, name, optional=True)(functools.partial(draw, method))
-
-    def _follow_python(self, owner: Any) -> None:
-        """`owner` is the module, or the class, whose methods take the generator first."""
-        skip = int(isinstance(owner, type))
-
-        def choose(original: Any, *args: Any, **kwargs: Any) -> Any:
-            options = args[skip] if len(args) > skip else None
-            if not self.is_wanted or not isinstance(options, (list, tuple, range)) or "cum_weights" in kwargs:
-                return original(*args, **kwargs)
-            drawn = original(*args[:skip], range(len(options)), *args[skip + 1 :], **kwargs)
-            if type(drawn) is not list:
-                return options[self.pick(options, drawn)]
-            weights = kwargs.get(
-                "weights", args[skip + 1] if original.__name__ == "choices" and args[skip + 1 :] else None
-            )
-            if drawn and (first := self.pick(options, drawn[0], weights)) not in drawn:
-                drawn[0] = first
-            return [options[at] for at in drawn]
-
-        def sample(method: Any, given: list[Any], named: dict[str, Any], count: int) -> list[Any]:
-            return [method(*given, **named) for _ in range(count)]
-
-        self._follow_numbers(owner, random.Random(0), sample)
-        for name in ("choice", "choices", "sample"):
-            around(owner, name)(choose)
-
-    def _follow_numpy(self, module: Any) -> None:
-        def choose(skip: int, original: Any, *args: Any, **kwargs: Any) -> Any:
-            value = original(*args, **kwargs)
-            if not self.is_wanted or getattr(value, "ndim", None) or len(args) <= skip:
-                return value
-            options = range(args[skip]) if isinstance(unboxed(args[skip]), int) else list(args[skip])
-            return options[self.pick(options, options.index(value), kwargs.get("p"))]
-
-        def sample(method: Any, given: list[Any], named: dict[str, Any], count: int) -> list[Any]:
-            takes_size = method.__name__ not in ("rand", "randn")
-            values: list[Any] = (method(*given, **named, size=count) if takes_size else method(count)).tolist()
-            return values
-
-        # NumPy's own classes take no patch.
-        generator, legacy = (type(kind.__name__, (kind,), {}) for kind in (module.Generator, module.RandomState))
-        self.followed_kinds[module.RandomState] = legacy
-        for owner in (module, generator, legacy):
-            own = (module.Generator if owner is generator else module.RandomState)(module.PCG64(0))
-            self._follow_numbers(owner, own, sample)
-            around(owner, "choice")(functools.partial(choose, int(owner is not module)))
-
-        @around(module, "default_rng")
-        def construct(original: Any, *args: Any, **kwargs: Any) -> Any:
-            made = original(*args, **kwargs)
-            return generator(made.bit_generator) if user_code.is_users(_caller()) else made
-
-    def install(self) -> None:
-        self._follow_python(random)
-        when_imported("numpy.random", self._follow_numpy)
-        followed = type("Random", (random.Random,), {})
-        self._follow_python(followed)
-
-        def new(kind: type, *args: Any, **kwargs: Any) -> Any:
-            is_users = kind is random.Random and user_code.is_users(_caller())
-            return random.Random.__base__.__new__(followed if is_users else kind, *args)
-
-        followed._randbelow = random.Random._randbelow_with_getrandbits  # type: ignore[attr-defined]
-        followed.__reduce__ = lambda own: (random.Random, (), own.getstate())  # type: ignore[assignment,method-assign,misc]
-        random.Random.__new__ = new  # type: ignore[assignment,method-assign]
 
 
 draws = Draws()

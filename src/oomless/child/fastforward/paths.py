@@ -16,6 +16,7 @@ from typing import Any
 
 from oomless.child.fastforward.state import Kind
 from oomless.child.fastforward.traced import Site, Test
+from oomless.child.tracking.allocator import Level
 
 Values = dict[int, Any]  # by the variable's name
 FUNCTIONS: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "among": lambda value, others: value in others}
@@ -128,6 +129,7 @@ class Run:
     work_bytes: int  # all that was allocated
     launches: int
     is_data_varied: bool
+    level: Level  # at its end
 
 
 def _leave_out_returns(run: Run, last: Run, watched: set[int]) -> None:

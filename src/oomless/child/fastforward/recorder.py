@@ -163,6 +163,7 @@ class Recorder:
                 models=self.models,
                 work_bytes=work_bytes,
                 launches=launches,
+                level=allocator.level(),
                 is_data_varied=any(isinstance(s, Source) and s.data.is_varied for s in snapshot.followed.values()),
             )
             kept = sum(before is now.token for before, now in zip(turn.loops, running, strict=False))
@@ -197,6 +198,24 @@ class Recorder:
         self._in_reach = set(snapshot.readings)
         self._arrival = path
         return path
+
+    def usual_twin(self, arrival: Path, depth: int, flags: Flags) -> Path:
+        """Return the loop's usual path if it leaves things as this one has, and else this one.
+
+        A jump lands after the path that it starts from. From a twin it can start at once, after a first or rare turn.
+        """
+        level = arrival.runs[-1].level
+        if arrival in arrival.follows or not (arrival.is_settled or arrival.depth <= depth):
+            return arrival
+        for path in self.known[arrival.target].values():
+            is_usual = path in path.follows and path.is_settled and path.era == self.era and path.depth > depth
+            may_follow = arrival in path.follows or not path.is_ambiguous
+            if is_usual and may_follow and not (path.is_drifting or path.is_local or path.is_disused):
+                own = path.runs[-1].level
+                is_level = own.blocks == level.blocks and own.requested_bytes >= level.requested_bytes
+                if is_level and any(not state.flips(each, flags) for each in self._flags[path]):
+                    return path
+        return arrival
 
     def _is_novel(self, tests: list[Test]) -> bool:
         """A branch of the user's that is taken for the first time may change anything, such as a phase's name."""

@@ -12,9 +12,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 
 from oomless.child import forking
-from oomless.child.fastforward import steering
+from oomless.child.fastforward import generators, steering
 from oomless.child.fastforward.clock import clock
-from oomless.child.fastforward.draws import draws
 from oomless.child.script import syntax, user_code
 
 _NEVER_STEERED = {"forward", "__getitem__", "__iter__"}  # their loops are part of a step
@@ -147,7 +146,7 @@ class _Finder(PathFinder):
 
 def install() -> None:
     clock.install()  # before the script can say `from time import time`
-    draws.install()
+    generators.install()
     for name in steering.__all__:  # functions, since torch.compile takes no other object among the builtins
         setattr(builtins, f"__oomless_{name}__", getattr(steering, name))
     sys.meta_path[sys.meta_path.index(PathFinder)] = _Finder

@@ -21,15 +21,8 @@ from oomless.runtime.hooks.imports import when_imported
 from oomless.runtime.hooks.patching import around, relay
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge")
-_DRAWS: tuple[str, ...] = (
-    "uniform_",
-    "random_.from",
-    "normal_",
-    "exponential_",
-    "bernoulli_.float",
-    "bernoulli_.Tensor",
-)
-_DRAWS += ("multinomial", "poisson")
+_DRAWS: tuple[str, ...] = ("uniform_", "random_.from", "normal_", "exponential_", "multinomial", "poisson")
+_DRAWS += ("bernoulli_.float", "bernoulli_.Tensor")
 _MOST_OUTCOMES = 64
 _item = Tensor.item
 _generator = torch.Generator(device="cpu")

@@ -5,10 +5,9 @@ import functools
 import sys
 from typing import Any
 
-from oomless.child.fastforward import calls
+from oomless.child.fastforward import calls, generators
 from oomless.child.fastforward.branches import branches
 from oomless.child.fastforward.clock import clock
-from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.traced import tape
 from oomless.child.script import user_code
 from oomless.runtime.hooks.patching import relay
@@ -36,8 +35,8 @@ def _is_following() -> bool:
 def callee(function: Any) -> Any:
     if _is_compiling():
         return function
-    if isinstance(function, type) and function in draws.followed_kinds:
-        return draws.followed_kinds[function]
+    if isinstance(function, type) and function in generators.followed_kinds:
+        return generators.followed_kinds[function]
     if not tape.turn:
         return function
     from oomless.child.fastforward import moments

@@ -1,0 +1,144 @@
+"""When steps keep memory: how far they can be skipped, and the memory that a jump over them has to take."""
+
+import collections
+import gc
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from oomless.child.fastforward import garbage, growth
+from oomless.child.fastforward.draws import draws
+from oomless.child.fastforward.forecast import Landing
+from oomless.child.fastforward.loops import Loop
+from oomless.child.fastforward.notes import Notes, Place
+from oomless.child.fastforward.paths import Path
+from oomless.child.fastforward.recorder import Recorder
+from oomless.child.fastforward.state import Kind, Snapshot
+from oomless.child.tracking.tracker import allocator, timeline
+
+# Measured in kernel launches.
+_RUN_ON_LAUNCHES = 30_000  # a failure as near as this is reached step by step
+_WATCH_LAUNCHES = 10_000  # for which a leak is watched, to see the gaps that it leaves
+_JOINING_LAUNCHES = 150_000
+_HEAD_LAUNCHES = 300  # what the least of steps costs, with all that is done at its head
+
+
+@dataclass
+class Debt:
+    """Memory that a jump has yet to take. It waits for one step, in which a bounded container cuts itself back."""
+
+    loop: object | None  # the token of the loop at whose next head it is due; None for any
+    repeats: dict[int, tuple[set[int], int]]  # by container: the items that were repeated, and how many were added
+    blocks: int
+    leak: growth.Leak | None
+
+
+class Carrier:
+    def __init__(self, recorder: Recorder, fillers: growth.Fillers) -> None:
+        self._recorder, self._fillers = recorder, fillers
+        self.debt: Debt | None = None
+        self.carried_bytes = 0
+        self._meter = timeline.new_meter()
+        self._peaks: collections.deque[int] = collections.deque(maxlen=4)
+        self._leaks: dict[Hashable, growth.Leak] = collections.defaultdict(growth.Leak)  # by the loop's site
+
+    def before_snapshot(self, notes: Notes) -> None:
+        if notes.garbage is not None:
+            gc.collect()
+        self._fillers.drop_stale()
+        timeline.settle()
+        self._peaks.append(self._meter.take())
+
+    def after_snapshot(self, loop: Loop, arrival: Path | None, snapshot: Snapshot) -> None:
+        notes: Notes = loop.notes
+        if self.debt is not None and self.debt.loop in (None, loop.token):
+            self._pay(self.debt, snapshot)
+        elif notes.leak is not None and self.debt is None:
+            if arrival is not None and len(arrival.runs) == 1:
+                notes.leak.restart()
+                notes.leak_phase = None
+            elif arrival is notes.leak_phase and notes.leak_era == self._recorder.era:
+                notes.leak.observe()
+
+    def limit(self, place: Place, far: Landing) -> float:
+        """Return how many iterations can be skipped, and still leave the one that fails to be run."""
+        notes, name = place.notes, self._recorder.meters["blocks"]
+        room_bytes = allocator.free_and_total_bytes()[0] + allocator.level().reserved_bytes - max(self._peaks)
+        launches, limit = max(notes.turn_launches, notes.turn_heads * _HEAD_LAUNCHES), math.inf
+        joined = [
+            (reading, far.values[at] - reading.value)
+            for at, reading in place.snapshot.readings.items()
+            if reading.kind is Kind.AXIS and reading.value and far.values.get(at, 0) > reading.value
+        ]
+        on_card = [(r, more) for r, more in joined if getattr(r.subject, "is_cuda", False)]
+        if growth.is_material(size_bytes := sum(r.subject.nbytes * more / r.value for r, more in on_card)):
+            # A block that is replaced by a larger one is there twice for a moment, and leaves a gap that nothing fits.
+            # Those gaps bring the failure sooner by a share that only running shows, so the stretch before it is run.
+            to_failure = room_bytes * far.iterations / (2 * size_bytes)
+            if far.iterations > to_failure / 2:
+                limit = min(far.iterations, to_failure) - _JOINING_LAUNCHES // launches
+            if limit < 3:
+                notes.resting_until = notes.lookups.position + 16
+                return 1
+            # The script may cut it to a length that it has not reached yet.
+            now_bytes = max(sum(r.subject.nbytes for r, _ in on_card), allocator.free_and_total_bytes()[1] // 200)
+            limit = min(limit, max(now_bytes * far.iterations // size_bytes, 3))
+        if (blocks := far.values[name] - place.values[name]) <= 0:
+            return limit
+        if notes.leak is None:
+            notes.leak, notes.leak_turn = self._leaks[place.loop.site], place.loop.turns
+        if notes.leak_phase is None or notes.leak_era != self._recorder.era:
+            notes.leak_phase, notes.leak_era = place.arrival, self._recorder.era
+            notes.leak.restart()
+            notes.leak.observe()
+        if not notes.leak.blocks:
+            return 0
+        if notes.garbage is None and not notes.leak.has_outlived_a_collection:
+            notes.garbage = garbage.pile_of(notes.leak, place.loop.place, room_bytes)
+            notes.leak.has_outlived_a_collection = notes.garbage is None
+            if notes.garbage is not None:
+                notes.leak.restart()
+                self._recorder.era += 1
+                return 0
+        if not growth.is_material(size_bytes := blocks * notes.leak.block_bytes * notes.leak.spread):
+            return limit
+        to_failure = room_bytes * far.iterations / size_bytes
+        notes.is_near_failure = to_failure <= far.iterations and to_failure * launches < _RUN_ON_LAUNCHES
+        gaps_matter = to_failure < 2 * far.iterations and not notes.leak.has_shown_its_gaps and not self.carried_bytes
+        notes.leak.watched_launches += (place.loop.turns - notes.leak_turn) * launches
+        notes.leak_turn = place.loop.turns
+        if notes.is_near_failure or notes.leak.watched_launches < (
+            _JOINING_LAUNCHES if gaps_matter else _WATCH_LAUNCHES
+        ):
+            notes.resting_until = notes.lookups.position + (8 if blocks * 8 > far.iterations else 0)
+            return 0
+        return min(limit, max(to_failure * 9 // 10, 1))
+
+    def _pay(self, debt: Debt, snapshot: Snapshot) -> None:
+        self.debt = None
+        if debt.leak is None:
+            return
+        before, companion = allocator.level(), None
+        size_bytes, share = debt.blocks * debt.leak.block_bytes, 1.0
+        for name, (items, added) in debt.repeats.items():
+            if name in snapshot.readings and added > 0:
+                room_bytes = size_bytes - (allocator.level().allocated_bytes - before.allocated_bytes)
+                kept, newest = growth.fill_in(snapshot.readings[name].subject, items, room_bytes)
+                if newest is not None:
+                    companion, share = newest, min(share, kept / added)
+        after = allocator.level()
+        left_bytes = size_bytes * share - (after.allocated_bytes - before.allocated_bytes)
+        if left_bytes > size_bytes / 200:
+            blocks = round(debt.blocks * share) - (after.blocks - before.blocks)
+            self._fillers.add(int(left_bytes), blocks, debt.leak, companion)
+        gap_bytes = size_bytes * share * (debt.leak.spread - 1) - max(
+            allocator.level().idle_bytes - before.idle_bytes, 0
+        )
+        if gap_bytes > size_bytes * share / 25:  # blocks taken in a row lie closer together
+            self._fillers.add(int(gap_bytes), 0, debt.leak, companion)
+        self.carried_bytes += int(size_bytes * share)
+        debt.leak.restart()
+        draws.repeat_extremes()
+        now = snapshot.readings[self._recorder.meters["clock"]]
+        self._recorder.read_meters(snapshot)
+        snapshot.readings[self._recorder.meters["clock"]] = now

@@ -1,0 +1,99 @@
+"""Hand the draws of Python's and NumPy's random generators to `draws`."""
+
+import functools
+import random
+from collections.abc import Callable
+from typing import Any
+
+from oomless.child.fastforward.draws import caller, draws
+from oomless.child.fastforward.traced import plain, unboxed
+from oomless.child.script import user_code
+from oomless.runtime.hooks.imports import when_imported
+from oomless.runtime.hooks.patching import around
+
+_NOT_NUMBERS = ("seed", "get", "set", "shuffle", "permut", "spawn", "choice", "sample", "bit_generator")
+followed_kinds: dict[Any, type] = {}  # of generator, by the class that the user's code names
+
+
+def _follow_numbers(owner: Any, own: Any, sample: Callable[..., list[Any]]) -> None:
+    """`owner` is a module or a class that draws as the generator `own` does."""
+
+    def draw(method: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+        value = original(*args, **kwargs)
+        if not draws.is_wanted or type(number := unboxed(plain(value))) not in (int, float):
+            return value
+        given = [unboxed(plain(each)) for each in args[isinstance(owner, type) :]]
+        named = {key: unboxed(plain(each)) for key, each in kwargs.items()}
+        if not all(type(each) in (int, float, bool, str, type) for each in (*given, *named.values())):
+            return value
+        return draws.follow(number, [*given, *named.values()], functools.partial(sample, method, given, named))
+
+    for name in dir(own):
+        if callable(method := getattr(own, name)) and not name.startswith(("_", *_NOT_NUMBERS)):
+            around(owner, name, optional=True)(functools.partial(draw, method))
+
+
+def _follow_python(owner: Any) -> None:
+    """`owner` is the module, or the class, whose methods take the generator first."""
+    skip = int(isinstance(owner, type))
+
+    def choose(original: Any, *args: Any, **kwargs: Any) -> Any:
+        options = args[skip] if len(args) > skip else None
+        if not draws.is_wanted or not isinstance(options, (list, tuple, range)) or "cum_weights" in kwargs:
+            return original(*args, **kwargs)
+        drawn = original(*args[:skip], range(len(options)), *args[skip + 1 :], **kwargs)
+        if type(drawn) is not list:
+            return options[draws.pick(options, drawn)]
+        weights = kwargs.get("weights", args[skip + 1] if original.__name__ == "choices" and args[skip + 1 :] else None)
+        if drawn and (first := draws.pick(options, drawn[0], weights)) not in drawn:
+            drawn[0] = first
+        return [options[at] for at in drawn]
+
+    def sample(method: Any, given: list[Any], named: dict[str, Any], count: int) -> list[Any]:
+        return [method(*given, **named) for _ in range(count)]
+
+    _follow_numbers(owner, random.Random(0), sample)
+    for name in ("choice", "choices", "sample"):
+        around(owner, name)(choose)
+
+
+def _follow_numpy(module: Any) -> None:
+    def choose(skip: int, original: Any, *args: Any, **kwargs: Any) -> Any:
+        value = original(*args, **kwargs)
+        if not draws.is_wanted or getattr(value, "ndim", None) or len(args) <= skip:
+            return value
+        options = range(args[skip]) if isinstance(unboxed(args[skip]), int) else list(args[skip])
+        return options[draws.pick(options, options.index(value), kwargs.get("p"))]
+
+    def sample(method: Any, given: list[Any], named: dict[str, Any], count: int) -> list[Any]:
+        takes_size = method.__name__ not in ("rand", "randn")
+        values: list[Any] = (method(*given, **named, size=count) if takes_size else method(count)).tolist()
+        return values
+
+    # NumPy's own classes take no patch.
+    generator, legacy = (type(kind.__name__, (kind,), {}) for kind in (module.Generator, module.RandomState))
+    followed_kinds[module.RandomState] = legacy
+    for owner in (module, generator, legacy):
+        own = (module.Generator if owner is generator else module.RandomState)(module.PCG64(0))
+        _follow_numbers(owner, own, sample)
+        around(owner, "choice")(functools.partial(choose, int(owner is not module)))
+
+    @around(module, "default_rng")
+    def construct(original: Any, *args: Any, **kwargs: Any) -> Any:
+        made = original(*args, **kwargs)
+        return generator(made.bit_generator) if user_code.is_users(caller()) else made
+
+
+def install() -> None:
+    _follow_python(random)
+    when_imported("numpy.random", _follow_numpy)
+    followed = type("Random", (random.Random,), {})
+    _follow_python(followed)
+
+    def new(kind: type, *args: Any, **kwargs: Any) -> Any:
+        is_users = kind is random.Random and user_code.is_users(caller())
+        return random.Random.__base__.__new__(followed if is_users else kind, *args)
+
+    followed._randbelow = random.Random._randbelow_with_getrandbits  # type: ignore[attr-defined]
+    followed.__reduce__ = lambda own: (random.Random, (), own.getstate())  # type: ignore[assignment,method-assign,misc]
+    random.Random.__new__ = new  # type: ignore[assignment,method-assign]

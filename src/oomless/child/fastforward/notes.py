@@ -1,0 +1,54 @@
+"""What is known of one pass through a loop, and of the head that is being decided."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from oomless.child.device import driver
+from oomless.child.fastforward import growth
+from oomless.child.fastforward.loops import Loop
+from oomless.child.fastforward.paths import Path, Values
+from oomless.child.fastforward.state import Snapshot
+from oomless.child.fastforward.tables import Lookups
+from oomless.protocol.plan import PLAN
+
+# Measured in kernel launches, of which a BERT step has about 900 and a second of rehearsal up to 25,000.
+_WORTH_LAUNCHES = 300  # less is run sooner than it is skipped
+_CAREFUL_LAUNCHES = 300_000  # the same, after a crash that skipping may have caused
+
+
+@dataclass
+class Notes:
+    """Of one pass through a loop."""
+
+    lookups: Lookups = field(default_factory=Lookups)
+    leak: growth.Leak | None = None
+    leak_phase: Path | None = None  # it is measured after this path only: gradients outlive a micro-batch too
+    leak_era: int = 0  # in which it is measured: a step that needs more leaves no gaps by that
+    leak_turn: int = 0  # in which it was last looked at
+    garbage: list[Any] | None = None  # filler for what the steps leave in reference cycles, if they do
+    is_near_failure: bool = False
+    span: int = 0  # the most iterations that a forecast has covered
+    launches: int = field(default_factory=driver.launches)  # at the latest head
+    turn_launches: int = 0
+    heads: int = 0  # of this loop and those within, since its latest
+    turn_heads: int = 1
+    resting_until: int = 0  # a position
+
+    @property
+    def shortest_jump(self) -> int:
+        return math.ceil((_CAREFUL_LAUNCHES if PLAN.careful else _WORTH_LAUNCHES) / max(self.turn_launches, 10))
+
+
+@dataclass(kw_only=True)
+class Place:
+    """The head that is being decided."""
+
+    loop: Loop
+    notes: Notes
+    depth: int
+    head: Hashable
+    arrival: Path
+    snapshot: Snapshot
+    values: Values

@@ -1,0 +1,163 @@
+"""How far a loop may jump: as far as its paths, its sizes, its data and its growth allow."""
+
+import math
+from collections.abc import Hashable
+
+from oomless.child.fastforward import extents
+from oomless.child.fastforward.carrying import Carrier
+from oomless.child.fastforward.draws import draws
+from oomless.child.fastforward.forecast import Forecast, Landing, Outlook
+from oomless.child.fastforward.notes import Place
+from oomless.child.fastforward.paths import Path, Values
+from oomless.child.fastforward.recorder import Recorder
+from oomless.child.fastforward.sources import UNKNOWN_TOTAL, Source
+from oomless.child.fastforward.tables import tables
+from oomless.child.fastforward.traced import plain
+from oomless.child.script import syntax
+from oomless.child.tracking.tracker import allocator
+from oomless.protocol.channel import channel
+
+_CHEAP_LAUNCHES = 3000  # in an epoch
+_CHECKS, _DRIFTING_CHECKS = 4, 12  # evenly spaced landings
+_ENDLESS_STREAM = 2_100_000  # batches that one jump takes from a stream whose end is not known
+_STREAM_REACH = 500  # times what has been taken of it, so that a short stream gets no long forecasts
+_LEAST_SECONDS, _MOST_SECONDS = 0.08, 5.0  # of one forecast
+_LONG_FORECAST = 20  # iterations
+
+
+class Planner:
+    def __init__(self, recorder: Recorder, carrier: Carrier) -> None:
+        self._recorder, self._carrier = recorder, carrier
+        self._seconds = _MOST_SECONDS
+
+    def forecast(self, place: Place) -> Forecast:
+        recorder, head, waiting = self._recorder, place.head, draws.waiting()
+        known: dict[Hashable, list[Path]] = {}
+        pending = [head]
+        while pending:
+            if (at := pending.pop()) not in known:
+                known[at] = [
+                    path
+                    for path in recorder.known[at].values()
+                    if path.is_settled and path.era == recorder.era and waiting.isdisjoint(path.runs[-1].draws)
+                    if not path.is_local or at == head
+                ]
+                known[at].sort(key=lambda path: (path.is_disused, -len(path.runs[-1].tests)))
+                pending += [path.target for path in known[at] if path.depth > place.depth]
+        return Forecast(known, recorder.quantities, head, place.arrival, recorder.meters["blocks"])
+
+    def plan(self, place: Place) -> Landing | None:
+        loop, notes, arrival = place.loop, place.notes, place.arrival
+        sources = {name: each for name, each in place.snapshot.followed.items() if isinstance(each, Source)}
+        if arrival.depth <= place.depth or notes.lookups.position < notes.resting_until:
+            return None
+        if loop.cursor is not None and not loop.cursor.is_skippable:
+            return None
+        taken = [s for n, s in sources.items() if self._recorder.names.of(n, "taken") in arrival.runs[-1].changes]
+        trains = self._recorder.meters["passes"] in arrival.runs[-1].changes
+        if not loop.is_over_epochs and any(source.is_held(trains) for source in taken):
+            return None
+        most: float = min(tables.stops(notes.lookups, not loop.is_over_epochs), default=math.inf)
+        if loop.cursor is not None and loop.cursor.left is not None:
+            most = min(most, loop.cursor.left)
+        blocks, name_of = self._recorder.meters["blocks"], self._recorder.names.of
+        bounds = {
+            name_of(n, "taken"): plain(s.taken) + min(plain(s.taken) * _STREAM_REACH, _ENDLESS_STREAM)
+            for n, s in sources.items()
+            if s.total == UNKNOWN_TOTAL
+        }
+        forecast, steady = self.forecast(place), notes.is_near_failure
+        forecast.seconds = self._seconds
+        outlook = forecast.run(place.values, bounds, most, steady)
+        foreseen = outlook.covered
+        if notes.leak is not None and 3 < outlook.crest < outlook.covered - 3:
+            most = outlook.crest  # sizes may rise, so a bank that is emptied now and then is run when last full
+            outlook = forecast.run(place.values, bounds, most, steady)
+        if not outlook.landings:
+            draws.force(outlook.draws, 1)
+            return None
+        far, limit = outlook.landings[-1], self._carrier.limit(place, outlook.landings[-1])
+        if limit == 0:
+            steady, limit = True, math.inf
+        is_growing = limit < math.inf or far.values[blocks] > place.values[blocks]
+        most = min(most, limit, self._limit_for_sizes(place, outlook, is_growing))
+        if most < outlook.covered or (steady and far.values[blocks] > place.values[blocks]):
+            outlook = forecast.run(place.values, bounds, most, steady)
+        is_worthwhile = outlook.landings and outlook.landings[-1].iterations >= notes.shortest_jump
+        if is_worthwhile and self._bound_by_data(place, sources, outlook.landings[-1], bounds):
+            outlook = forecast.run(place.values, bounds, most, steady)
+        lead = self._lead(place, outlook, forecast, is_growing)
+        landing = next((each for each in reversed(outlook.landings) if each.iterations <= outlook.covered - lead), None)
+        if foreseen > _LONG_FORECAST:  # one that looks far beyond the jump is time lost
+            factor = 2 if landing and landing.iterations * 8 > foreseen else 0.25
+            self._seconds = min(max(self._seconds * factor, _LEAST_SECONDS), _MOST_SECONDS)
+        if landing is None or landing.iterations < notes.shortest_jump:
+            if outlook.covered < notes.shortest_jump:  # or else a commoner path than this may jump
+                notes.resting_until = notes.lookups.position + outlook.covered
+            draws.force(outlook.draws, 1)
+            return None
+        draws.force(outlook.draws, outlook.covered - landing.iterations + 1)
+        if arrival.is_erratic and not notes.lookups.rows:
+            channel.caveat(
+                f"The steps at {loop.place} differ in size for a reason that was not found. Some were skipped."
+            )
+        return landing
+
+    def _lead(self, place: Place, outlook: Outlook, forecast: Forecast, is_growing: bool) -> int:
+        """Return how many iterations to run before the stop. They make anew what the script derives from counters."""
+        loop, arrival = place.loop, place.arrival
+        if loop.is_over_epochs:
+            return int(loop.cursor is None or outlook.is_at_end or outlook.covered == loop.cursor.left)
+        if is_growing or loop.is_users or arrival.is_drifting:
+            return 1 + is_growing
+        stale = (name for path in outlook.last_turns for name in forecast.left_stale(path))
+        keys = (self._recorder.names.keys(name)[-1:] for name in stale)
+        if not outlook.landings or not any(map(syntax.is_named_in_a_function, keys)):
+            return 0
+        # A loader that fetches ahead has made its last batches before the last steps can change the data.
+        return 1 + min(outlook.covered - outlook.landings[-1].iterations, 1)
+
+    def _limit_for_sizes(self, place: Place, outlook: Outlook, is_growing: bool) -> float:
+        """Sizes may follow a counter in a way that is not traced, so some steps are run all along the way."""
+        notes = place.notes
+        notes.span = max(notes.span, outlook.covered)
+        is_drifting = any(path.is_drifting for path in outlook.last_turns)
+        limits: list[float] = [turn + 1 for _, turn in outlook.records.values()]
+        if is_drifting and not is_growing:
+            limits.append(notes.span // _DRIFTING_CHECKS + 2)
+        elif place.depth == 0 and (not place.loop.is_over_epochs or notes.turn_launches < _CHEAP_LAUNCHES):
+            limits += (
+                [max(notes.span // _CHECKS, notes.shortest_jump) + 2]
+                if notes.span > 200 and place.loop.is_users
+                else []
+            )
+        if is_drifting or (is_growing and notes.leak is not None):  # what is seldom done needs most the last time
+            arrival = place.arrival
+            limits += [
+                turn
+                for path, turn in outlook.last_turns.items()
+                if turn < outlook.covered - 8
+                and (path.work_bytes > arrival.work_bytes * 1.05 or path.target != arrival.target)
+            ]
+        return min(limits, default=math.inf)
+
+    def _bound_by_data(self, place: Place, sources: dict[int, Source], far: Landing, bounds: Values) -> bool:
+        """Add a bound before each batch that must be run. Return whether the forecast has to be made again."""
+        recorder, has_changed = self._recorder, False
+        phase = recorder.era, place.arrival, self._carrier.carried_bytes * 50 // allocator.free_and_total_bytes()[1]
+        for name, source in sources.items():
+            taken, total = recorder.names.of(name, "taken"), recorder.names.of(name, "total")
+            count = round(far.values.get(taken, 0) - plain(source.taken))
+            # Between epochs, a loader is the last one's or has just begun. The epochs that are run look through it.
+            if count <= 0 or (place.loop.is_over_epochs and count >= plain(source.total)):
+                continue
+            source.data.by_contents |= place.loop.is_users
+            extents.dictionaries[:] = place.snapshot.dictionaries[:4]
+            skippable = source.skippable(count + 1, phase)
+            extents.dictionaries.clear()
+            if skippable <= count:
+                bounds[taken], has_changed = plain(source.taken) + skippable, True
+            if plain(source.total) != place.values[total]:  # reading ahead has found its end
+                place.snapshot.readings[total].value = place.values[total] = plain(source.total)
+                has_changed = True
+        return has_changed
