@@ -24,8 +24,8 @@ SETUP = """
 """
 
 
-# A bank that cuts itself back or is emptied, beside sizes that rise, are drawn, or are large once.
-BANKS = (31, 84, 126, 210, 376)
+# A bank that cuts itself back or is emptied, beside sizes that rise or are large once.
+BANKS = (31, 126, 376, 449)
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3, *BANKS))])

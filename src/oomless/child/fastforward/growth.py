@@ -50,6 +50,8 @@ class Leak:
             self._segments.append((level.blocks, level.reserved_bytes))
         if self.blocks:
             return
+        if self._snapshots and level.blocks < len(self._snapshots[0]):  # a bank was emptied
+            self._snapshots = []
         self._snapshots = [*self._snapshots[:1], *self._snapshots[1:][2 - _SNAPSHOTS :], allocator.snapshot()[0]]
         if self.is_measured:
             first, *later = self._snapshots

@@ -69,9 +69,9 @@ class Planner:
         forecast, steady = self.forecast(place), notes.is_near_failure
         forecast.seconds = self._seconds
         outlook = forecast.run(place.values, bounds, most, steady)
-        foreseen = outlook.covered
+        foreseen, crest = outlook.covered, None
         if notes.leak is not None and 3 < outlook.crest < outlook.covered - 3:
-            most = outlook.crest  # sizes may rise, so a bank that is emptied now and then is run when last full
+            most = crest = outlook.crest  # sizes may rise, so a bank that is emptied now and then is run when last full
             outlook = forecast.run(place.values, bounds, most, steady)
         if not outlook.landings:
             draws.force(outlook.draws, 1)
@@ -97,6 +97,8 @@ class Planner:
             draws.force(outlook.draws, 1)
             return None
         draws.force(outlook.draws, outlook.covered - landing.iterations + 1)
+        if crest == outlook.covered:
+            notes.resting_until = notes.lookups.position + crest + 1
         if arrival.is_erratic and not notes.lookups.rows:
             channel.caveat(
                 f"The steps at {loop.place} differ in size for a reason that was not found. Some were skipped."
