@@ -328,6 +328,24 @@ def test_bank_with_a_limit_grows_to_it_and_no_further(project, kind, size, verdi
     assert outcome.report["steps_run"] < 300
 
 
+def test_what_a_jump_keeps_is_taken_though_the_loop_ends_at_random_right_after(project):
+    outcome = project.rehearse(
+        SETUP,
+        """
+        import itertools
+        kept = []
+        for episode in range(400):
+            for _ in itertools.count():
+                step()
+                kept.append(torch.empty(1 << 15, device="cuda"))
+                if random.random() < 0.02:
+                    break
+        """,
+    )
+    assert outcome.verdict == "out_of_memory"
+    assert outcome.report["steps_run"] < 2000
+
+
 def test_sizes_that_vary_for_no_reason_that_is_followed_are_named(project):
     loop = "for number in range(10_000):\n    step(16 + zlib.crc32(bytes(number)) % 2000)"
     assert project.rehearse(SETUP, "import zlib\n", loop).notes("differ in size")

@@ -27,7 +27,7 @@ _HEAD_LAUNCHES = 300  # what the least of steps costs, with all that is done at 
 class Debt:
     """Memory that a jump has yet to take. It waits for one step, in which a bounded container cuts itself back."""
 
-    loop: object | None  # the token of the loop at whose next head it is due; None for any
+    loop: object | None  # the token of a loop at whose inner loops' heads it is not due yet
     repeats: dict[int, tuple[set[int], int]]  # by container: the items that were repeated, and how many were added
     blocks: int
     leak: growth.Leak | None
@@ -49,9 +49,9 @@ class Carrier:
         timeline.settle()
         self._peaks.append(self._meter.take())
 
-    def after_snapshot(self, loop: Loop, arrival: Path | None, snapshot: Snapshot) -> None:
-        notes: Notes = loop.notes
-        if self.debt is not None and self.debt.loop in (None, loop.token):
+    def after_snapshot(self, running: list[Loop], depth: int, arrival: Path | None, snapshot: Snapshot) -> None:
+        notes: Notes = running[depth].notes
+        if self.debt is not None and all(self.debt.loop is not outer.token for outer in running[:depth]):
             self._pay(self.debt, snapshot)
         elif notes.leak is not None and self.debt is None:
             if arrival is not None and len(arrival.runs) == 1:

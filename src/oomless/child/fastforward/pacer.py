@@ -95,7 +95,7 @@ class Pacer:
         tables.watch(snapshot.tables, recorder.names)
         # A step has to show the peak with what a jump has added.
         may_jump = self._carrier.debt is None and not hidden_counters.is_unclear_in(number)
-        self._carrier.after_snapshot(loop, arrival, snapshot)
+        self._carrier.after_snapshot(running, depth, arrival, snapshot)
         landing = place = None
         if arrival is not None:
             if notes.leak is None and (twin := recorder.usual_twin(arrival, depth, snapshot.flags)) is not arrival:

@@ -41,4 +41,8 @@ def attempt(runner: Runner, request: Request, listener: Listener) -> tuple[Repor
         return _with_longest_fit(runner, request, listener, report, transcript), transcript
     # The script may count on every prediction, epoch or checkpoint being there.
     listener(Activity("Rehearsing again, with less skipped"))
-    return attempt(runner, replace(request, careful=True), listener)
+    again, transcript = attempt(runner, replace(request, careful=True), listener)
+    if again.verdict is Verdict.INCONCLUSIVE and again.error is None and report.error is not None:
+        note = f"Less was skipped, since a first rehearsal failed after a skip with {report.error.message}"
+        again = replace(again, caveats=[*again.caveats, note])
+    return again, transcript
