@@ -346,6 +346,41 @@ def test_what_a_jump_keeps_is_taken_though_the_loop_ends_at_random_right_after(p
     assert outcome.report["steps_run"] < 2000
 
 
+def test_what_a_rare_step_leaves_and_the_next_frees_is_no_leak(project):
+    outcome = project.rehearse(
+        SETUP,
+        """
+        for number in range(1, 1_000_000):
+            sample = None
+            step()
+            if number % 100 == 0:
+                sample = torch.empty(1 << 20, device="cuda")
+        """,
+    )
+    assert outcome.fits().report["steps_run"] < 40
+
+
+def test_one_loop_through_sets_of_two_lengths_is_skipped_with_its_epochs(project):
+    outcome = project.rehearse(
+        SETUP,
+        """
+        lengths = [63, 113]
+        def one_pass():
+            which = at = 0
+            for _ in range(sum(lengths)):
+                step()
+                at += 1
+                if at >= lengths[which]:
+                    which, at = which + 1, 0
+        for epoch in range(3000):
+            one_pass()
+        """,
+    )
+    report = outcome.fits().report
+    assert report["steps_run"] < 200
+    assert report["steps_run"] + report["skipped"]["training steps"] == 3000 * 176
+
+
 def test_sizes_that_vary_for_no_reason_that_is_followed_are_named(project):
     loop = "for number in range(10_000):\n    step(16 + zlib.crc32(bytes(number)) % 2000)"
     assert project.rehearse(SETUP, "import zlib\n", loop).notes("differ in size")

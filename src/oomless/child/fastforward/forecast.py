@@ -44,11 +44,12 @@ def _for_arrays() -> dict[str, Any]:
 
 def _followed(path: Path, live: set[int]) -> dict[int, str]:
     """What no test reads matters only if it counts. A rate or a mean is made anew in the next real step."""
-    return {
+    formulas = {
         name: formula
         for name, formula in path.formulas.items()
         if name in live or not any(sign in formula for sign in (" / ", "**", "math.", "numpy."))
     }
+    return formulas | {name: f"{formulas.get(name, f'v[{name}]')} + {stride}" for name, stride in path.undone.items()}
 
 
 class _Program:

@@ -178,7 +178,10 @@ class Recorder:
                     other.passed_over += 1
                     if (other.target, other.depth) != (head, kept):
                         other.is_ambiguous = path.is_ambiguous = True
-            is_surprise = path.note(run, {self.meters["blocks"]})
+            blocks = self.meters["blocks"]
+            change, is_surprise = changes.get(blocks), path.note(run, {blocks})
+            if self._arrival is not None and self._arrival not in self._arrival.follows:
+                self._arrival.undone = {blocks: change.stride} if change and blocks not in changes else {}
             self.era += draws.count_erratic(path.erratic_draws)
             for site in run.quantities if path.is_drifting else ():  # it is a size, and not an index
                 self.quantities[site].most_values = _FEWEST_VALUES
