@@ -309,6 +309,8 @@ def test_rare_draw_of_any_distribution_is_run(project, is_rare):
 BOUNDED = {
     "ring": ("ring = [None] * SIZE", "ring[number % SIZE] = piece"),
     "queue": ("import queue; last = queue.Queue(SIZE)", "last.full() and last.get(); last.put(piece)"),
+    "window": ("last = {}", "last[number] = piece; number >= SIZE and last.pop(number - SIZE)"),
+    "by a drawn length": ("masks = {}", "masks[random.randint(0, SIZE)] = piece"),
     "sorted by draws": (
         "import bisect; best = []",
         "bisect.insort(best, (random.random(), piece), key=lambda pair: pair[0]); len(best) > SIZE and best.pop()",

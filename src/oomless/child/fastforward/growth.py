@@ -170,7 +170,11 @@ def resize(container: Any, size: int, period: int) -> set[int]:
     repeats = itertools.islice(itertools.cycle(recent), more)
     if not is_dict:
         container.extend(repeats)
-    elif keys := _next_keys(list(itertools.islice(reversed(container), 3))[::-1], more):
+    else:
+        keys = _next_keys(list(itertools.islice(reversed(container), 3))[::-1], more)
+        # Only a cache that is all but full gets the keys that it lacks. Later steps would hit those of any other.
+        if not keys and 0 <= len(possible := state.range_of_keys(container)) - size <= 8 * period:
+            keys = [key for key in possible if key not in container]
         container.update(zip(keys, repeats, strict=False))
     return set(map(id, recent))
 

@@ -11,6 +11,7 @@ import torch
 
 from oomless.child.fastforward import growth, stack, state
 from oomless.child.fastforward.state import Kind, Reading
+from oomless.child.fastforward.traced import plain
 from oomless.child.tracking.tracker import allocator
 
 
@@ -25,6 +26,11 @@ def move(reading: Reading, value: Any) -> None:
         collections.deque(itertools.islice(reading.subject, max(operator.length_hint(reading.subject) + whole, 0)), 0)
     elif reading.kind is Kind.COUNT:
         stack.field(reading.subject, state.WRAPPERS[type(reading.subject)] or 0).value = whole
+    elif reading.kind is Kind.KEY:
+        entries, shift = list(dict.items(reading.subject)), whole - reading.value
+        reading.subject.clear()
+        for key, item in entries:
+            reading.subject[plain(key) + shift if isinstance(key, int) else key] = item
     elif reading.kind is Kind.AXIS and reading.place is not None and 0 < reading.value < whole:
         with contextlib.suppress(torch.cuda.OutOfMemoryError), allocator.probing():
             reading.place.write(growth.lengthened(reading.subject, reading.axis, whole))

@@ -134,8 +134,12 @@ class Pacer:
         meters = self._recorder.meters
         moved = {key: landing.values[name] - place.values[name] for key, name in meters.items()}
         repeats, followed_bytes = {}, ram.followed_bytes
+        changed = (place.snapshot.readings[n] for n, before in place.values.items() if landing.values[n] != before)
+        resized = {id(reading.subject) for reading in changed if reading.kind is Kind.LENGTH}
         for name, before in place.values.items():
             reading, after = place.snapshot.readings[name], landing.values[name]
+            if reading.kind is Kind.KEY and id(reading.subject) in resized:
+                continue
             if reading.kind is Kind.LENGTH and name in self._recorder.growing and round(after) != before:
                 period = max(math.ceil((after - before) / landing.iterations), 1)
                 period = getattr(place.arrival.runs[-1].changes.get(name), "stride", period)

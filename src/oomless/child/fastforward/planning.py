@@ -70,7 +70,7 @@ class Planner:
         forecast.seconds = self._seconds
         outlook = forecast.run(place.values, bounds, most, steady)
         foreseen, crest = outlook.covered, None
-        if notes.leak is not None and 3 < outlook.crest < outlook.covered - 3:
+        if notes.leak is not None and outlook.landings and 3 < outlook.crest < outlook.landings[-1].iterations - 3:
             most = crest = outlook.crest  # sizes may rise, so a bank that is emptied now and then is run when last full
             outlook = forecast.run(place.values, bounds, most, steady)
         if not outlook.landings:
@@ -97,7 +97,7 @@ class Planner:
             draws.force(outlook.draws, 1)
             return None
         draws.force(outlook.draws, outlook.covered - landing.iterations + 1)
-        if crest == outlook.covered:
+        if crest == outlook.covered <= landing.iterations + lead:
             notes.resting_until = notes.lookups.position + crest + 1
         if arrival.is_erratic and not notes.lookups.rows:
             channel.caveat(

@@ -64,7 +64,7 @@ def _drives(iterator: int, running: list[Loop]) -> bool:
 def _may_be_tested(reading: Reading, keys: list[str]) -> bool:
     """Return whether paths may have tested this unseen. A library's losses, rates and logs steer no step."""
     is_counter = type(plain(reading.value)) is int and reading.kind is not Kind.LENGTH
-    return reading.kind is not Kind.AXIS and (is_counter or syntax.is_named(keys[-1:]))
+    return reading.kind not in (Kind.AXIS, Kind.KEY) and (is_counter or syntax.is_named(keys[-1:]))
 
 
 class Recorder:

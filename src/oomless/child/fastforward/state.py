@@ -28,6 +28,7 @@ from oomless.child.script import syntax, user_code
 
 _MOST_ITEMS = 64  # of a list that is looked into; a longer one is data
 _MOST_ENTRIES = 1024  # of a dict
+_FEWEST_KEYS = 2
 _MOST_NAMES = 32  # a dict that has grown, but to no more, may only be getting its counters one by one
 _MOST_OBJECTS = 100_000
 _DEEPEST = 24
@@ -57,6 +58,7 @@ class Kind(enum.Enum):
     AXIS = enum.auto()  # of a tensor or an array
     LEFT = enum.auto()  # items that a built-in iterator has left, as a negative number, so that it counts up
     COUNT = enum.auto()  # of `enumerate` and its like
+    KEY = enum.auto()  # the newest of a dict, where they rise
     METER = enum.auto()  # a reading of ours, such as the clock
 
 
@@ -155,6 +157,12 @@ def inner_iterators(iterator: Any) -> list[Any]:
         inner for part in parts if type(part) in (tuple, types.FrameType) for inner in gc.get_referents(part)[:64]
     ]
     return [part for part in parts if hasattr(type(part), "__next__")]
+
+
+def range_of_keys(container: dict[Any, Any]) -> range:
+    keys = [key for key in map(plain, dict.keys(container)) if type(key) is int] or [0]
+    low, high = min(keys), max(keys)
+    return range(low, min(high + 1, low + sys.maxsize))
 
 
 def is_array(value: Any) -> bool:
@@ -311,6 +319,8 @@ class Snapshot:
         if base not in (tuple, frozenset):
             most = container.maxlen if kind is collections.deque else None
             self.readings[name] = Reading(Kind.LENGTH, size, place, container, most=most)
+        if base is dict and size >= _FEWEST_KEYS:
+            self._whole_keys(name, container)
         if base is list and size > _MOST_ITEMS:
             filled = self._names.of(name, -1)
             if filled in self._growing or list.__getitem__(container, -1) is None:
@@ -330,6 +340,16 @@ class Snapshot:
             self._take(name, container, list(dict.items(container)) if base is dict else (), depth)
         elif base is dict:
             self.dictionaries.append(container)
+
+    def _whole_keys(self, name: int, container: dict[Any, Any]) -> None:
+        """Keys that rise may be a window on the steps. Those in no order, as of rows, end with their range."""
+        newest = [plain(key) for key in itertools.islice(reversed(dict.keys(container)), 8)]
+        if any(type(key) is not int for key in newest):
+            return
+        if newest == sorted(newest, reverse=True):
+            self.readings[self._names.of(name, ("newest",))] = Reading(Kind.KEY, newest[0], subject=container)
+        elif name in self._growing and newest != sorted(newest):
+            self.readings[name].most = len(range_of_keys(container))
 
     def _iterator(self, name: int, iterator: Any, place: Place | None, depth: int) -> None:
         if type(iterator) in COUNTDOWNS:
