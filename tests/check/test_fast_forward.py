@@ -388,6 +388,25 @@ def test_sizes_that_vary_for_no_reason_that_is_followed_are_named(project):
     assert project.rehearse(SETUP, "import zlib\n", loop).notes("differ in size")
 
 
+@pytest.mark.parametrize("place", ["number % 10_000", "random.randrange(10_000)"])
+def test_full_replay_buffer_neither_grows_nor_shrinks_as_its_items_are_replaced(project, place):
+    outcome = project.rehearse(
+        SETUP,
+        f"""
+        buffer = []
+        for number in range(200_000):
+            step()
+            transition = torch.empty(1 << 14, device="cuda"), number
+            if len(buffer) < 10_000:
+                buffer.append(transition)
+            else:
+                buffer[{place}] = transition
+        assert torch.cuda.memory_allocated() > 10_000 << 16
+        """,
+    )
+    assert outcome.fits().peak_bytes == pytest.approx(10_000 << 16, rel=0.05)
+
+
 def test_drawing_until_numbers_differ_ends(project):
     outcome = project.rehearse(
         SETUP,

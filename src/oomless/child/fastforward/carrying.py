@@ -118,24 +118,24 @@ class Carrier:
         self.debt = None
         if debt.leak is None:
             return
-        before, companion = allocator.level(), None
+        before, shared = allocator.level(), None
         size_bytes, share = debt.blocks * debt.leak.block_bytes, 1.0
         for name, (items, added) in debt.repeats.items():
             if name in snapshot.readings and added > 0:
                 room_bytes = size_bytes - (allocator.level().allocated_bytes - before.allocated_bytes)
-                kept, newest = growth.fill_in(snapshot.readings[name].subject, items, room_bytes)
-                if newest is not None:
-                    companion, share = newest, min(share, kept / added)
+                kept, repeats = growth.fill_in(name, snapshot.readings[name].subject, items, room_bytes)
+                if repeats is not None:
+                    shared, share = repeats, min(share, kept / added)
         after = allocator.level()
         left_bytes = size_bytes * share - (after.allocated_bytes - before.allocated_bytes)
         if left_bytes > size_bytes / 200:
             blocks = round(debt.blocks * share) - (after.blocks - before.blocks)
-            self._fillers.add(int(left_bytes), blocks, debt.leak, companion)
+            self._fillers.add(int(left_bytes), blocks, debt.leak, shared)
         gap_bytes = size_bytes * share * (debt.leak.spread - 1) - max(
             allocator.level().idle_bytes - before.idle_bytes, 0
         )
         if gap_bytes > size_bytes * share / 25:  # blocks taken in a row lie closer together
-            self._fillers.add(int(gap_bytes), 0, debt.leak, companion)
+            self._fillers.add(int(gap_bytes), 0, debt.leak, shared)
         self.carried_bytes += int(size_bytes * share)
         debt.leak.restart()
         draws.repeat_extremes()

@@ -1,6 +1,7 @@
 """Carry what steps keep over a jump: in the container that keeps it where there is one, and else as filler."""
 
 import collections
+import contextlib
 import copy
 import itertools
 import re
@@ -86,10 +87,22 @@ class Leak:
 
 
 @dataclass
+class Repeats:
+    """Items of one container that stand in it many times, with the memory of one."""
+
+    name: int  # of the container's length
+    ids: set[int]
+    count: int
+    companion: "weakref.ref[Any]"  # a tensor of the newest. Their filler goes with that.
+    left: int = 0  # that the script has not put other items in place of
+
+
+@dataclass
 class _Filler:
     tensors: list[Tensor]
     blocks: int  # that it stands for
     witnesses: dict[int, int]  # it goes when most of these blocks do
+    repeats: Repeats | None
 
 
 class Fillers:
@@ -97,22 +110,28 @@ class Fillers:
         self._fillers: list[_Filler] = []
         self._recent_blocks: collections.deque[int] = collections.deque(maxlen=8)
 
-    @property
-    def missing_blocks(self) -> int:
-        """How many more blocks the real run has."""
-        return sum(filler.blocks - len(filler.tensors) for filler in self._fillers if filler.tensors)
+    def missing_blocks(self, readings: dict[int, state.Reading]) -> int:
+        """Return how many more blocks the real run has. There, an item that replaces a repeat frees as many."""
+        fillers = [filler for filler in self._fillers if filler.tensors]
+        shared = [filler.repeats for filler in fillers if filler.repeats and filler.repeats.count > 1]
+        for name in {repeats.name for repeats in shared} & readings.keys():
+            counts = collections.Counter(id(item) for _, item in _entries(readings[name].subject))
+            for repeats in (repeats for repeats in shared if repeats.name == name):
+                repeats.left = min(sum(counts[each] for each in repeats.ids), repeats.count)
+        shares = (filler.repeats.left / filler.repeats.count if filler.repeats else 1 for filler in fillers)
+        return sum(round(each.blocks * share) - len(each.tensors) for each, share in zip(fillers, shares, strict=True))
 
-    def add(self, size_bytes: int, blocks: int, leak: Leak, companion: Tensor | None) -> None:
+    def add(self, size_bytes: int, blocks: int, leak: Leak, repeats: Repeats | None) -> None:
         """Take the memory that skipped steps would have kept. What does not fit is left for the next step to find."""
         devices = allocator.devices()
         if len(devices) > 1:
             devices.sort(key=lambda device: -len(leak.blocks.keys() & allocator.snapshot(device)[0].keys()))
-        filler = _Filler([], blocks, leak.blocks if companion is None else {})
+        filler = _Filler([], blocks, {} if repeats else leak.blocks, repeats)
         sizes = itertools.islice(itertools.cycle(leak.blocks.values()), min(blocks, _MOST_COPIES))
         filler.tensors = filler_tensors(size_bytes, sizes, torch.device("cuda", devices[0]))
         self._fillers.append(filler)
         self._recent_blocks.clear()
-        if companion is not None:
+        if repeats and (companion := repeats.companion()) is not None:
             weakref.finalize(companion, filler.tensors.clear)
 
     def drop_stale(self) -> None:
@@ -200,25 +219,31 @@ def copied(item: Any, depth: int = 4) -> Any:
     return twin
 
 
-def fill_in(container: Any, repeated: set[int], most_bytes: float) -> tuple[int, Tensor | None]:
-    """Give repeats memory of their own, the oldest first. Return how many there are, and a tensor of the newest."""
+def _entries(container: Any) -> list[tuple[Any, Any]]:
     container = container.whole if isinstance(container, state.Slots) else container
-    entries = list(container.items() if isinstance(container, dict) else enumerate(container))
-    repeats = [(key, item) for key, item in entries if id(item) in repeated][len(repeated) :]
-    if not repeats or next(tensors_in([repeats[-1][1], state.attributes(repeats[-1][1])]), None) is None:
+    return list(container.items() if isinstance(container, dict) else enumerate(container))
+
+
+def _tensor_of(item: Any) -> Tensor | None:
+    return next(tensors_in([item, state.attributes(item)]), None)
+
+
+def fill_in(name: int, container: Any, repeated: set[int], most_bytes: float) -> tuple[int, Repeats | None]:
+    """Give repeats memory of their own, the oldest first. Return how many there were, and those that are left."""
+    repeats = [(key, item) for key, item in _entries(container) if id(item) in repeated][len(repeated) :]
+    if not repeats or _tensor_of(repeats[-1][1]) is None:
         return len(repeats), None
+    holder = container.whole if isinstance(container, state.Slots) else container
     most_bytes += allocator.level().allocated_bytes
-    chosen = [*repeats[-1:], *repeats[:-1][:_MOST_COPIES]]
-    try:
-        with allocator.probing():
-            for count, (key, item) in enumerate(chosen):
-                if count % 8 == 1 and allocator.level().allocated_bytes >= most_bytes:
-                    break
-                container[key] = copied(item)
-    except (torch.cuda.OutOfMemoryError, TypeError):
-        pass
-    newest = container[repeats[-1][0]]
-    return len(repeats), next(tensors_in([newest, state.attributes(newest)]), None)
+    with contextlib.suppress(torch.cuda.OutOfMemoryError, TypeError), allocator.probing():
+        for count, (key, item) in enumerate(repeats[:_MOST_COPIES]):
+            if count % 8 == 1 and allocator.level().allocated_bytes >= most_bytes:
+                break
+            holder[key] = copied(item)
+    left = sum(id(item) in repeated for _, item in _entries(container))
+    left = left if left > len(repeated) else 1
+    companion = weakref.ref(_tensor_of(holder[repeats[-1][0]]))
+    return len(repeats), Repeats(name, repeated, left, companion, left)
 
 
 def lengthened(array: Any, axis: int, size: int) -> Any:

@@ -135,7 +135,7 @@ class Recorder:
     def read_meters(self, snapshot: Snapshot, worked_seconds: float = 0.0) -> None:
         values = {
             "clock": clock.now(worked_seconds),
-            "blocks": allocator.level().blocks + self._fillers.missing_blocks - _gradients(),
+            "blocks": allocator.level().blocks + self._fillers.missing_blocks(snapshot.readings) - _gradients(),
             "updates": timeline.position.updates,
             "passes": timeline.tally.backwards,
             "ram": ram.followed_bytes,
