@@ -138,7 +138,7 @@ class Carrier:
             self._fillers.add(int(gap_bytes), 0, debt.leak, shared)
         self.carried_bytes += int(size_bytes * share)
         debt.leak.restart()
-        draws.repeat_extremes()
+        draws.repeat_heaviest()
         now = snapshot.readings[self._recorder.meters["clock"]]
         self._recorder.read_meters(snapshot)
         snapshot.readings[self._recorder.meters["clock"]] = now

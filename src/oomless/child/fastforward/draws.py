@@ -33,10 +33,8 @@ class _Draw:
     extremes: list[Any] = field(default_factory=list)  # the largest first
     waiting: list[Any] = field(default_factory=list)  # values that it has yet to take, or functions that give one
     erratic_turns: int = 0
+    heaviest: tuple[int, Any] = (-1, 0)  # the most bytes that a turn has allocated, and its value in that
     sample: Sampler = lambda count: [0] * count
-
-    def repeat_extremes(self) -> None:
-        self.waiting = self.waiting or [lambda: self.extremes[0], lambda: self.extremes[-1]]
 
     def sampler(self) -> Callable[[], Any]:
         return itertools.chain.from_iterable(map(self.sample, itertools.repeat(1024))).__next__
@@ -86,10 +84,15 @@ class Draws:
             if draw.name in values and not draw.waiting:
                 draw.waiting = [values[draw.name]] * turns
 
-    def repeat_extremes(self) -> None:
-        """More is kept on the card than when they were run."""
+    def note_work(self, work_bytes: int) -> None:
         for draw in self._draws.values():
-            draw.repeat_extremes()
+            if draw.name in self.values and work_bytes > draw.heaviest[0]:
+                draw.heaviest = work_bytes, self.values[draw.name]
+
+    def repeat_heaviest(self) -> None:
+        """More is kept on the card than when that was run. It comes in the turn before a stop, and at the stop."""
+        for draw in self._draws.values():
+            draw.waiting = draw.waiting or [draw.heaviest[1]] * 2
 
     def count_erratic(self, names: set[int]) -> bool:
         """Return whether one of them is no longer traced from now on."""
@@ -107,7 +110,7 @@ class Draws:
         draw = self._draws.setdefault(site, _Draw(self.name_of(site)))
         pairs = zip(arguments, draw.arguments, strict=False)
         if any(type(now) is type(then) is int and now > then + _MOST_VALUES for now, then in pairs):
-            draw.repeat_extremes()  # its range has widened over a jump
+            draw.waiting = draw.waiting or [lambda: draw.extremes[0]]  # its range has widened over a jump
         draw.arguments = arguments
         if site not in self._forced:
             is_new = draw.sampled_for is None

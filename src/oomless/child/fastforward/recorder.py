@@ -148,6 +148,7 @@ class Recorder:
         found = self._find_variables(snapshot)
         if turn is not None:
             launches, work_bytes = driver.launches() - turn.launches, _work_bytes() - turn.work_bytes
+            draws.note_work(work_bytes)
             seconds = launches * _LAUNCH_SECONDS + work_bytes / _BYTES_PER_SECOND
             snapshot.readings[self.meters["clock"]].value = clock.now(round(max(seconds, _LEAST_SECONDS), 3))
             changes = self._changes(turn, found, snapshot, number)
