@@ -114,6 +114,10 @@ def has_arrays(extent: Extent) -> bool:
     return any(key[1] in ("full", "padded") for key in extent)  # type: ignore[index]
 
 
+def elements(extent: Extent) -> int:
+    return sum(map(math.prod, shapes(extent).values()))
+
+
 def longest(extent: Extent) -> int:
     return max((size for key, size in extent.items() if type(key[1]) is int), default=0)  # type: ignore[index]
 

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -44,12 +45,11 @@ def _for_arrays() -> dict[str, Any]:
 
 def _followed(path: Path, live: set[int]) -> dict[int, str]:
     """What no test reads matters only if it counts. A rate or a mean is made anew in the next real step."""
-    formulas = {
+    return {
         name: formula
         for name, formula in path.formulas.items()
         if name in live or not any(sign in formula for sign in (" / ", "**", "math.", "numpy."))
     }
-    return formulas | {name: f"{formulas.get(name, f'v[{name}]')} + {stride}" for name, stride in path.undone.items()}
 
 
 class _Program:
@@ -161,11 +161,9 @@ class Forecast:
                     recent, pause = recent[-_LONGEST_WINDOW:], min(2 * pause, _LONGEST_WINDOW // 16)
         return outlook
 
-    def _take(
-        self, programs: list[_Program], values: Values, outlook: Outlook, after: Path | None = None
-    ) -> _Program | None:
+    def _take(self, programs: list[_Program], values: Values, outlook: Outlook, after: Path) -> _Program | None:
         for program in programs:
-            if program.path.is_ambiguous and after is not None and after not in program.path.follows:
+            if program.path.is_ambiguous and after not in program.path.follows:
                 continue
             try:
                 before = dict(values) if program.amounts else values
@@ -177,6 +175,7 @@ class Forecast:
                         outlook.records[site] = amount, outlook.covered
             except (ArithmeticError, KeyError, TypeError, ValueError):  # a variable is missing, or out of range
                 continue
+            values[self._blocks] += program.path.returns.get(after, 0)
             return program
         return None
 
@@ -185,7 +184,9 @@ class Forecast:
         if any(self.live & program.path.runs[-1].draws.keys() for program in cycle):
             return False
         after = dict(values)
-        if not all(self._take([program], after, Outlook()) for program in cycle):
+        if not all(
+            self._take([now], after, Outlook(), then.path) for then, now in itertools.pairwise(cycle[-1:] + cycle)
+        ):
             return False
         strides = {name: value - values[name] for name, value in after.items() if value != values.get(name, value)}
         turns = sum(program.path.ends_turn_of == self._arrival.ends_turn_of for program in cycle)

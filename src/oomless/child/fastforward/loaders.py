@@ -238,7 +238,7 @@ class Batches(Followed):
             ram.count(ready * batch_bytes, self, is_followed=False)
             self._uncounted = None
         timeline.at_batch(plain(self.source.position), self.total)
-        timeline.at_probe(self.source.is_probing)
+        timeline.at_probe(self.source.is_probing or self.source.data.is_at_outlier)
         return batch
 
 

@@ -113,7 +113,7 @@ class Pacer:
                 landings = self._planner.forecast(place).run(place.values, {}, agreed).landings
                 landing = landings[-1] if landings else None
         if place and landing:
-            now = self._jump(place, landing)
+            now, recorder.arrival = self._jump(place, landing), place.arrival
             del place, snapshot
             snapshot = recorder.snapshot(running, frames)
             snapshot.readings[recorder.meters["clock"]].value = now

@@ -157,7 +157,7 @@ class Path:
         self.era = -1  # of its latest run
         self.is_drifting = False  # its sizes change from run to run, for a reason that is not in the data
         self.formulas: dict[int, str] = {}
-        self.undone: Values = {}  # what the path after it changes back, and has no rule for
+        self.returns: dict[Path | None, int] = {}  # blocks that come back or go again, by the path that it follows
         self.is_settled = False
         self.is_local = False  # it depends on something that is constant only within one pass of its loop
         self.work_bytes = self._launches = 0  # the most of any run

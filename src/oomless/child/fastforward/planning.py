@@ -1,6 +1,7 @@
 """How far a loop may jump: as far as its paths, its sizes, its data and its growth allow."""
 
 import math
+import time
 from collections.abc import Hashable
 
 from oomless.child.fastforward import extents
@@ -22,7 +23,6 @@ _CHECKS, _DRIFTING_CHECKS = 4, 12  # evenly spaced landings
 _ENDLESS_STREAM = 2_100_000  # batches that one jump takes from a stream whose end is not known
 _STREAM_REACH = 500  # times what has been taken of it, so that a short stream gets no long forecasts
 _LEAST_SECONDS, _MOST_SECONDS = 0.08, 5.0  # of one forecast
-_LONG_FORECAST = 20  # iterations
 
 
 class Planner:
@@ -67,9 +67,9 @@ class Planner:
             if s.total == UNKNOWN_TOTAL
         }
         forecast, steady = self.forecast(place), notes.is_near_failure
-        forecast.seconds = self._seconds
+        forecast.seconds, began = self._seconds, time.process_time()
         outlook = forecast.run(place.values, bounds, most, steady)
-        foreseen, crest = outlook.covered, None
+        foreseen, was_slow, crest = outlook.covered, time.process_time() - began >= _LEAST_SECONDS, None
         if notes.leak is not None and outlook.landings and 3 < outlook.crest < outlook.landings[-1].iterations - 3:
             most = crest = outlook.crest  # sizes may rise, so a bank that is emptied now and then is run when last full
             outlook = forecast.run(place.values, bounds, most, steady)
@@ -88,8 +88,8 @@ class Planner:
             outlook = forecast.run(place.values, bounds, most, steady)
         lead = self._lead(place, outlook, forecast, is_growing)
         landing = next((each for each in reversed(outlook.landings) if each.iterations <= outlook.covered - lead), None)
-        if foreseen > _LONG_FORECAST:  # one that looks far beyond the jump is time lost
-            factor = 2 if landing and landing.iterations * 8 > foreseen else 0.25
+        if was_slow:  # one that looks far beyond the jump is time lost
+            factor = 4 if landing and landing.iterations * 8 > foreseen else 0.25
             self._seconds = min(max(self._seconds * factor, _LEAST_SECONDS), _MOST_SECONDS)
         if landing is None or landing.iterations < notes.shortest_jump:
             if outlook.covered < notes.shortest_jump:  # or else a commoner path than this may jump

@@ -89,7 +89,7 @@ class Recorder:
         self._flips: dict[Hashable, int] = {}  # the era that each began
         self._joins: set[tuple[int, int, int]] = set()  # in this turn: an axis, and its size before and after `cat`
         self._turn: _Turn | None = None
-        self._arrival: Path | None = None
+        self.arrival: Path | None = None  # that led to the latest head, in the run or in a jump
         self._countdowns: dict[int, int] = {}  # the id of each built-in iterator, by its variable
         draws.name_of = lambda site: self.names.of(0, ("draw", site))
 
@@ -173,7 +173,7 @@ class Recorder:
             if (constants := general.variant_for(run)) is not None:
                 path = self.known[turn.head].setdefault((key, constants), Path(head, kept, depth))
                 general.variants[constants], general.era, path.is_ambiguous = path, -1, True
-            path.follows.add(self._arrival)
+            path.follows.add(self.arrival)
             for other in self.known[turn.head].values():
                 if other.runs and not other.excludes(tests):
                     other.passed_over += 1
@@ -181,8 +181,7 @@ class Recorder:
                         other.is_ambiguous = path.is_ambiguous = True
             blocks = self.meters["blocks"]
             change, is_surprise = changes.get(blocks), path.note(run, {blocks})
-            if self._arrival is not None and self._arrival not in self._arrival.follows:
-                self._arrival.undone = {blocks: change.stride} if change and blocks not in changes else {}
+            path.returns[self.arrival] = change.stride if change and blocks not in changes else 0
             self.era += draws.count_erratic(path.erratic_draws)
             for site in run.quantities if path.is_drifting else ():  # it is a size, and not an index
                 self.quantities[site].most_values = _FEWEST_VALUES
@@ -200,7 +199,7 @@ class Recorder:
         # The paths so far were run without a new variable's tests being seen.
         self.era += any(_may_be_tested(snapshot.readings[name], self.names.keys(name)) for name in found)
         self._in_reach = set(snapshot.readings)
-        self._arrival = path
+        self.arrival = path
         return path
 
     def usual_twin(self, arrival: Path, depth: int, flags: Flags) -> Path:

@@ -44,6 +44,7 @@ class Data:
         self.rows: int | None = None
         self.total = UNKNOWN_TOTAL  # batches, in the latest pass that ended
         self.is_varied = self.is_sampled = False
+        self.is_at_outlier = False  # the largest batch is never skipped, so it is no sample of those that are
         self.by_contents = False  # a loop of the user's takes it, and may cut a batch to a length that is in it
         self.seconds_left = _READING_SECONDS
         self.latest: Extent = {}
@@ -61,6 +62,8 @@ class Data:
 
     def note_run(self, extent: Extent, phase: Hashable) -> None:
         self.note(extent)
+        size, before, most = map(extents.elements, (extent, self.latest, self.largest))
+        self.is_at_outlier = size >= most and 0 < 2 * before < size
         self.latest, self.batches_run = extent, self.batches_run + 1
         for sizes in (self._run.setdefault(phase, {}), self.largest):
             sizes.update({key: size for key, size in extent.items() if size > sizes.get(key, 0)})
