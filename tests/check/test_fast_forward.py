@@ -24,11 +24,11 @@ SETUP = """
 """
 
 
-# A bank that cuts itself back or is emptied, beside sizes that rise or are large once.
-BANKS = (31, 126, 376, 449)
+# A bank that cuts itself back or is emptied, beside sizes that rise, are drawn, or are large once.
+BANKS = (31, 84, 126, 376, 449)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3, *BANKS))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3, 4, 5, *BANKS))])
 def test_generated_script_gets_the_verdict_and_the_peak_of_the_full_run(project, seed):
     def run(folder, words):
         return dataclasses.astuple(project.run(*words))
