@@ -54,7 +54,13 @@ def test_users_cache_is_read_and_left_alone(machine):
     script = f"""{PRELUDE}
         rows = load_dataset("csv", data_files="rows.csv", split="train")
         show(rows, "one"), show(rows.shuffle(seed=1).sort("text"), "two", num_proc=2)
+        import helper
+        rows.map(helper.counted)
     """
+    (machine.work / "helper.py").write_text(
+        "def size(text): return int(0.5 * len(text))\n"
+        "def counted(row): print('counted'); return {'n': [size(text) for text in row['text'].split() if text > '']}"
+    )
     machine.really_run(script)
     before = files_in(machine.home)
     more = "    show(rows.shuffle(seed=2).sort('text'), 'new'), show(rows, 'one', load_from_cache_file=False)"

@@ -49,7 +49,7 @@ def _add(extent: Extent, path: tuple[Any, ...], value: Any) -> None:
             elif (lengths := lengths_in(value)) is not None:
                 extent[path, CONTENTS] = max(extent.get((path, CONTENTS), 0), int(lengths.max()))
     elif kind in (str, bytes):
-        _note(extent, path, ((kind is str and _file_bytes(value)) or len(value),), "text")
+        _note(extent, path, ((kind is str and file_bytes(value)) or len(value),), "text")
         for table in dictionaries if len(path) < _DEEPEST else ():
             _add(extent, (*path, id(table)), dict.get(table, value))
     elif kind.__module__.startswith("pandas") and kind.__name__ in ("DataFrame", "Series"):
@@ -94,7 +94,7 @@ def _folders() -> list[str]:
     return sorted({word for word in words if type(word) is str and os.path.isdir(word.rstrip("/"))})[:_MOST_FOLDERS]
 
 
-def _file_bytes(name: str) -> int:
+def file_bytes(name: str) -> int:
     if len(name) > _LONGEST_PATH or not os.path.splitext(name)[1][1:].isalnum():
         return 0
     paths = (os.path.join(folder, name) for folder in ("", *_folders()))

@@ -35,11 +35,15 @@ class Outlook:
     draws: Values = field(default_factory=dict)  # that no path covers
 
 
-@functools.cache
 def _for_arrays() -> dict[str, Any]:
     import numpy
 
-    names = paths.FUNCTIONS | {"math": numpy, "float": numpy.float64}
+    def each(value: Any, *variables: Any) -> Any:
+        if numpy.shape(value) != numpy.broadcast_shapes(*map(numpy.shape, variables)):
+            raise ValueError("it is not one value for each step")
+        return value
+
+    names = paths.FUNCTIONS | {"math": numpy, "float": numpy.float64, "each": each}
     return names | {"int": numpy.trunc, "round": numpy.round, "among": lambda v, others: numpy.isin(v, list(others))}
 
 
@@ -48,7 +52,7 @@ def _followed(path: Path, live: set[int]) -> dict[int, str]:
     return {
         name: formula
         for name, formula in path.formulas.items()
-        if name in live or not any(sign in formula for sign in (" / ", "**", "math.", "numpy."))
+        if name in live or not any(sign in formula for sign in (" / ", "**", "math.", "each("))
     }
 
 
@@ -173,7 +177,7 @@ class Forecast:
                     amount = eval(formula, paths.FUNCTIONS | {"v": before})
                     if amount > (outlook.records.get(site) or (max(self._quantities[site].seen),))[0]:
                         outlook.records[site] = amount, outlook.covered
-            except (ArithmeticError, KeyError, TypeError, ValueError):  # a variable is missing, or out of range
+            except Exception:  # a variable is missing, or out of range
                 continue
             values[self._blocks] += program.path.returns.get(after, 0)
             return program
@@ -221,6 +225,6 @@ class Forecast:
                     ok &= program.step_arrays(arrays)
                 for name, value in expected.items():
                     ok &= abs(arrays[name] - value) <= abs(value) * 1e-12
-            except (ArithmeticError, AttributeError, TypeError, ValueError):
+            except Exception:  # a function that takes no arrays
                 return 0
         return count if ok.all() else int(ok.argmin())

@@ -12,7 +12,12 @@ from oomless.runtime.hooks.imports import when_imported
 from oomless.runtime.hooks.patching import around
 
 _NOT_NUMBERS = ("seed", "get", "set", "shuffle", "permut", "spawn", "choice", "sample", "bit_generator")
-followed_kinds: dict[Any, type] = {}  # of generator, by the class that the user's code names
+_followed_kinds: dict[type, type] = {}  # of NumPy's generators, whose own classes take no patch
+
+
+def followed(generator: Any) -> Any:
+    kind = _followed_kinds.get(type(generator))
+    return generator if kind is None else kind(generator._bit_generator)
 
 
 def _follow_numbers(owner: Any, own: Any, sample: Callable[..., list[Any]]) -> None:
@@ -70,30 +75,23 @@ def _follow_numpy(module: Any) -> None:
         values: list[Any] = (method(*given, **named, size=count) if takes_size else method(count)).tolist()
         return values
 
-    # NumPy's own classes take no patch.
-    generator, legacy = (type(kind.__name__, (kind,), {}) for kind in (module.Generator, module.RandomState))
-    followed_kinds[module.RandomState] = legacy
-    for owner in (module, generator, legacy):
-        own = (module.Generator if owner is generator else module.RandomState)(module.PCG64(0))
+    _followed_kinds.update({kind: type(kind.__name__, (kind,), {}) for kind in (module.Generator, module.RandomState)})
+    for kind, owner in ((module.RandomState, module), *_followed_kinds.items()):
+        own = kind(module.PCG64(0))
         _follow_numbers(owner, own, sample)
         around(owner, "choice")(functools.partial(choose, int(owner is not module)))
-
-    @around(module, "default_rng")
-    def construct(original: Any, *args: Any, **kwargs: Any) -> Any:
-        made = original(*args, **kwargs)
-        return generator(made.bit_generator) if user_code.is_users(caller()) else made
 
 
 def install() -> None:
     _follow_python(random)
     when_imported("numpy.random", _follow_numpy)
-    followed = type("Random", (random.Random,), {})
-    _follow_python(followed)
+    own = type("Random", (random.Random,), {})
+    _follow_python(own)
 
     def new(kind: type, *args: Any, **kwargs: Any) -> Any:
         is_users = kind is random.Random and user_code.is_users(caller())
-        return random.Random.__base__.__new__(followed if is_users else kind, *args)
+        return random.Random.__base__.__new__(own if is_users else kind, *args)
 
-    followed._randbelow = random.Random._randbelow_with_getrandbits  # type: ignore[attr-defined]
-    followed.__reduce__ = lambda own: (random.Random, (), own.getstate())  # type: ignore[assignment,method-assign,misc]
+    own._randbelow = random.Random._randbelow_with_getrandbits  # type: ignore[attr-defined]
+    own.__reduce__ = lambda self: (random.Random, (), self.getstate())  # type: ignore[assignment,method-assign,misc]
     random.Random.__new__ = new  # type: ignore[assignment,method-assign]

@@ -1,25 +1,30 @@
 """`datetime.now()` on the loop's clock. Python's own reads the system's in C, and its arithmetic would lose a trace."""
 
 import datetime
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.state import Followed
-from oomless.child.fastforward.traced import is_live, plain
+from oomless.child.fastforward.traced import plain
 
 _EPOCH = datetime.datetime(1970, 1, 1)
+_DAY_SECONDS = 86_400
 
 
 class Span(datetime.timedelta, Followed):
     reading: Any  # in seconds
 
+    days = property(lambda self: math.floor(_seconds(self)) // _DAY_SECONDS)
+    seconds = property(lambda self: math.floor(_seconds(self)) % _DAY_SECONDS)
+
     def total_seconds(self) -> Any:
         return _seconds(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return datetime.timedelta, (self.days, self.seconds, self.microseconds)
+        return datetime.timedelta, super().__reduce__()[1]
 
 
 class Moment(datetime.datetime, Followed):
@@ -49,15 +54,6 @@ def _between(later: datetime.datetime, sooner: datetime.datetime) -> Span:
     reading = _seconds(later) - _seconds(sooner)
     made = Span(seconds=plain(reading))
     made.reading = reading
-    return made
-
-
-def span(*args: Any, **kwargs: Any) -> datetime.timedelta:
-    """`timedelta`, for the user's code."""
-    if args or not any(map(is_live, kwargs.values())):
-        return datetime.timedelta(*args, **kwargs)
-    made = Span(**kwargs)
-    made.reading = sum(count * datetime.timedelta(**{unit: 1}).total_seconds() for unit, count in kwargs.items())
     return made
 
 

@@ -9,7 +9,6 @@ import itertools
 import math
 import re
 import statistics
-import sys
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,10 +19,7 @@ from oomless.child.tracking.allocator import Level
 
 Values = dict[int, Any]  # by the variable's name
 FUNCTIONS: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "among": lambda value, others: value in others}
-FUNCTIONS |= {"math": math, "numpy": sys.modules.get("numpy")}  # which torch has imported, if it is installed
-FUNCTIONS["method"] = lambda name: (
-    lambda first, *rest, **named: getattr(FUNCTIONS["numpy"].asarray(first)[()], name)(*rest, **named)
-)
+FUNCTIONS |= {"math": math, "each": lambda value, *variables: value}
 _REMEMBERED_RUNS = 6
 _DRIFTING_RUNS, _STEADY_RUNS = 3, 24  # so many surprises among so many runs
 _DISUSED_TURNS = 32
@@ -38,6 +34,11 @@ def compiled(source: str) -> Any:
 @functools.lru_cache(maxsize=4096)
 def names_in(formula: str) -> frozenset[int]:
     return frozenset(map(int, re.findall(r"v\[(\d+)\]", formula)))
+
+
+def checked(formula: str) -> str:
+    """Mark one that a forecast may not be able to work out for many steps at once."""
+    return f"each({formula}, {', '.join(f'v[{name}]' for name in sorted(names_in(formula)))})"
 
 
 def condition(test: Test) -> str:

@@ -18,7 +18,7 @@ from oomless.child.fastforward.growth import Fillers
 from oomless.child.fastforward.hidden import hidden_counters
 from oomless.child.fastforward.loops import Loop, Loops, leaves
 from oomless.child.fastforward.paths import Change, Path, Quantity, Run, Values
-from oomless.child.fastforward.scalars import scalars
+from oomless.child.fastforward.scalars import length, scalars
 from oomless.child.fastforward.sources import Source
 from oomless.child.fastforward.state import Flags, Kind, Reading, Snapshot
 from oomless.child.fastforward.traced import Site, Test, is_bystander, plain, tape, traced
@@ -116,7 +116,7 @@ class Recorder:
             ):
                 continue
             if user_code.is_users(frame):
-                frame.f_globals.setdefault("len", scalars.length)
+                frame.f_globals.setdefault("len", length)
                 frame.f_globals.setdefault("next", self._loops.next)
                 snapshot.add(("globals", module), state.Globals(frame.f_globals))
             if frame.f_code.co_flags & 1:  # a function's, with variables of its own
@@ -127,7 +127,7 @@ class Recorder:
         for name, module in list(sys.modules.items()) if len(user_code.trees) > 1 else ():
             if state.attributes(module).get("__file__") in user_code.trees:
                 snapshot.add(("globals", name), state.Globals(vars(module)))
-                vars(module).setdefault("len", scalars.length)
+                vars(module).setdefault("len", length)
         snapshot.add("hidden", hidden_counters)
         self.read_meters(snapshot)
         return snapshot
@@ -159,7 +159,7 @@ class Recorder:
                 tests=tests,
                 changes=changes,
                 values=self.values(snapshot),
-                quantities=self._quantities(launches),
+                quantities=self._quantities(launches, values),
                 draws=draws.samplers(),
                 models=self.models,
                 work_bytes=work_bytes,
@@ -285,10 +285,11 @@ class Recorder:
                 tests.append(Test((name, "end"), f"(v[{name}] == 0)", True))
         return tests
 
-    def _quantities(self, launches: int) -> dict[Site, str]:
+    def _quantities(self, launches: int, values: Values) -> dict[Site, str]:
         found: dict[Site, Any] = {
             site: number for site, number in tape.steps if not number.is_used and isinstance(number, int)
         }
+        found = {s: n for s, n in found.items() if paths.holds(Test(s, n.formula, True, {plain(n)}), values)}
         for site, number in found.items():
             self.quantities[site].seen.add(plain(number))
             self.quantities[site].most_values = min(max(_QUANTITY_LAUNCHES // max(launches, 1), _FEWEST_VALUES), 32)

@@ -1,53 +1,57 @@
-"""Compile the user's code so that the tests in its training loops, and calls that would lose a trace, use `steering`.
+"""Compile the user's code so that its training loops' tests, and what may be computed from a counter, use `steering`.
 
-Lines stay as they are. So does what may prepare data: `datasets` knows a cached `map` by its function's bytecode.
+Lines stay as they are.
 """
 
 import ast
 import builtins
-import re
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
+from typing import Any
 
 from oomless.child import forking
-from oomless.child.fastforward import generators, steering
+from oomless.child.fastforward import generators, operations, steering
 from oomless.child.fastforward.clock import clock
+from oomless.child.fastforward.operations import through
 from oomless.child.script import syntax, user_code
 
 _NEVER_STEERED = {"forward", "__getitem__", "__iter__"}  # their loops are part of a step
-_HOOK = re.compile(r"^on_|step|loss|lr|^forward$|^__(getitem|iter)__$")
-
-
-def _through(name: str, value: ast.expr, *constants: int | str) -> ast.expr:
-    function = ast.Name(f"__oomless_{name}__", ast.Load())
-    return ast.copy_location(ast.Call(function, [value, *map(ast.Constant, constants)], []), value)
+_MAKERS = ("now", "utcnow", "default_rng", "Generator", "RandomState")
+_EXPRESSIONS = ("value", "test", "iter", "subject", "body", "elt", "key")  # the fields that may hold one to follow
+_HOLDERS = (ast.stmt, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, filename: str) -> None:
         self._filename, original = filename, user_code.trees[filename]
-        nodes = list(ast.walk(original))
-        loops = [n for n in nodes if isinstance(n, (ast.For, ast.While)) and syntax.may_use_the_gpu(n, original)]
-        self._steered = {(loop.lineno, loop.col_offset) for loop in loops}
-        self._depth = 0
-        self._numeric = {"int", "float", "math", "np", "numpy"}
-        imports = (node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "math")
-        self._numeric |= {alias.asname or alias.name for node in imports for alias in node.names}
-        # In a file that maps data, only these functions are taken to run in a step: those it calls, and hooks.
-        self._may_map = self._maps = any(isinstance(n, ast.Attribute) and n.attr in ("map", "filter") for n in nodes)
-        self._in_steps = {syntax.called_name(node) for loop in loops for node in syntax.reach(loop, original)}
+        loops = (node for node in ast.walk(original) if isinstance(node, (ast.For, ast.While)))
+        self._steered = {(loop.lineno, loop.col_offset) for loop in loops if syntax.may_use_the_gpu(loop, original)}
+        self._depth = 0  # in those loops
+        self._nesting = 0  # in anything that can run more than once
+        self._imports_numba = "numba" in syntax.imported(original)  # which compiles a function's bytecode
+
+    def visit(self, node: ast.AST) -> Any:
+        may_repeat = isinstance(node, (ast.For, ast.While, ast.FunctionDef, ast.AsyncFunctionDef, *_HOLDERS[1:]))
+        self._nesting += may_repeat
+        node = super().visit(node)
+        if isinstance(node, _HOLDERS) and (self._depth or (self._nesting and not self._imports_numba)):
+            for name in _EXPRESSIONS:
+                if isinstance(expression := getattr(node, name, None), ast.expr):
+                    setattr(node, name, operations.reported(expression))
+            for clause in getattr(node, "generators", ()):
+                clause.ifs = list(map(operations.reported, clause.ifs))
+        self._nesting -= may_repeat
+        return node
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        is_scripted = any("jit" in ast.unparse(decorator) for decorator in node.decorator_list)
         if node.name in _NEVER_STEERED:
             self._steered -= {(each.lineno, each.col_offset) for each in ast.walk(node) if isinstance(each, ast.stmt)}
-        if not is_scripted:
-            outside, self._depth = (self._depth, self._may_map), 0
-            self._may_map = self._maps and node.name not in self._in_steps and not _HOOK.search(node.name)
+        if not any("jit" in ast.unparse(decorator) for decorator in node.decorator_list):
+            outside, self._depth = self._depth, 0
             self.generic_visit(node)
-            self._depth, self._may_map = outside
+            self._depth = outside
         return node
 
     def _visit_loop(self, node: syntax.Loop) -> ast.AST:
@@ -65,7 +69,7 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         self._watch_operands(node.test)
         if self._depth:
-            node.test = _through("branch", node.test, node.lineno)
+            node.test = through("branch", node.test, node.lineno, at=node.test)
         return node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
@@ -75,24 +79,15 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        owner = node.func.value if isinstance(node.func, ast.Attribute) else node.func
-        name, is_in_a_step = syntax.called_name(node), self._depth or not self._may_map
-        is_numeric = getattr(owner, "id", None) in self._numeric and node.args
-        if is_in_a_step and (is_numeric or name in ("timedelta", "RandomState")):
-            node.func = _through("callee", node.func)
-        if (
-            is_in_a_step
-            and name in ("list", "tuple")
-            and node.args
-            and isinstance(items := node.args[0], ast.GeneratorExp)
-        ):
+        name = syntax.called_name(node)
+        if name in ("list", "tuple") and node.args and isinstance(items := node.args[0], ast.GeneratorExp):
             node.args[0] = ast.copy_location(ast.ListComp(items.elt, items.generators), items)  # which is within reach
-        return _through("now", node) if getattr(node.func, "attr", None) in ("now", "utcnow") else node
+        return through("made", node, at=node) if name in _MAKERS else node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         self.generic_visit(node)
         if self._depth and isinstance(node.ctx, ast.Load) and isinstance(node.slice, (ast.Name, ast.BinOp)):
-            node.value = _through("table", node.value)
+            node.value = through("table", node.value, at=node.value)
         return node
 
     def _watch_operands(self, test: ast.expr) -> None:
@@ -100,8 +95,6 @@ class _Rewriter(ast.NodeTransformer):
             return
         if isinstance(test, ast.Compare) and not any(isinstance(op, (ast.Is, ast.IsNot)) for op in test.ops):
             test.left, *test.comparators = map(self._watched, (test.left, *test.comparators))
-            if isinstance(test.ops[-1], (ast.In, ast.NotIn)):
-                test.comparators[-1] = _through("members", test.comparators[-1])
         elif isinstance(test, ast.BinOp):
             self._watched(test)
         elif isinstance(test, (ast.BoolOp, ast.UnaryOp)):
@@ -112,7 +105,7 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(part, ast.BinOp):
             part.left, part.right = self._watched(part.left), self._watched(part.right)
         elif isinstance(part, (ast.Name, ast.Attribute, ast.Subscript, ast.Call)):
-            return _through("operand", part, f"{self._filename}:{part.lineno}:{part.col_offset}")
+            return through("operand", part, f"{self._filename}:{part.lineno}:{part.col_offset}", at=part)
         return part
 
 

@@ -1,6 +1,5 @@
 """Keep a number traced where it leaves Python's arithmetic: in a tensor of one element, a length or a cosine."""
 
-import builtins
 import contextlib
 import functools
 import itertools
@@ -68,12 +67,7 @@ class Scalars:
     def follow_length(self, subject: Any, number: Any) -> None:
         self._lengths[id(subject)] = number
 
-    @relay
-    def length(self, subject: Any, /) -> Any:
-        """`len`, for the user's code."""
-        size = builtins.len(subject)
-        if torch.compiler.is_compiling():
-            return size
+    def traced_length(self, subject: Any, size: int) -> Any:
         number = self._lengths.get(id(subject))
         return number + (size - plain(number)) if is_live(number) else size
 
@@ -141,3 +135,9 @@ class Scalars:
 
 
 scalars = Scalars()
+
+
+@relay
+def length(subject: Any, /) -> Any:
+    """`len`, for the user's code."""
+    return len(subject) if torch.compiler.is_compiling() else scalars.traced_length(subject, len(subject))

@@ -32,7 +32,6 @@ _FEWEST_KEYS = 2
 _MOST_NAMES = 32  # a dict that has grown, but to no more, may only be getting its counters one by one
 _MOST_OBJECTS = 100_000
 _DEEPEST = 24
-_DEEPEST_NAMES = 4  # of a container in which the text of a counter may be looked up
 _ATOMS = {str, bytes, bool, type(None), torch.dtype, torch.device, torch.Size, torch.nn.Parameter, range}
 _NUMBERS = set(NUMBERS)
 _REGISTRIES = {dict, set, collections.OrderedDict}
@@ -205,7 +204,7 @@ class Snapshot:
         self.followed: dict[int, Followed] = {}
         self.tables: dict[int, Any] = {}  # lists and the like, in which a loop may look its batches up
         self.dictionaries: list[dict[Any, Any]] = []  # too large to look into
-        self.keys: set[int | str] = set()
+        self.keys: set[int] = set()
         self.flags: Flags = {}
         self._names, self._growing, self._stand_ins = names, growing, stand_ins
         self._seen: set[int] = set()
@@ -327,10 +326,8 @@ class Snapshot:
                 self.readings[filled] = Reading(Kind.LENGTH, len(slots := Slots(container)), None, slots, most=size)
         if name in self._growing and not (base is dict and size <= _MOST_NAMES):
             return
-        if size <= _MOST_ITEMS and base is not collections.deque:
-            is_near = depth <= _DEEPEST_NAMES and not (place and place.key == "_modules")
-            kinds = {str if is_near else None, None if base in (list, tuple) else int}
-            self.keys.update([key for key in base.__iter__(container) if type(key) in kinds])
+        if size <= _MOST_ITEMS and base in (dict, set, frozenset):
+            self.keys.update([key for key in base.__iter__(container) if type(key) is int])
         if base in (list, tuple):
             if size > 8 and not (place and type(place.holder) is dict and "_modules" in place.holder):
                 self.tables[name] = container

@@ -1,56 +1,45 @@
 """What the rewritten code calls."""
 
 import datetime
-import functools
 import sys
+from collections.abc import Hashable
 from typing import Any
 
-from oomless.child.fastforward import calls, generators
+from oomless.child.fastforward import generators
 from oomless.child.fastforward.branches import branches
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.traced import tape
 from oomless.child.script import user_code
-from oomless.runtime.hooks.patching import relay
+from oomless.runtime.hooks.patching import relay, tracing
 
-__all__ = ["branch", "callee", "members", "now", "operand", "table"]
+__all__ = ["branch", "is_tracing", "made", "operand", "part", "result", "table"]
 
 
 @relay
 def branch(test: object, line: int) -> object:
-    torch = sys.modules.get("torch")
-    if torch is None or torch.compiler.is_compiling():
+    if tracing.is_under_way() or not user_code.is_users(frame := sys._getframe(1)):
         return test
-    frame = sys._getframe(1)
-    return branches.decide(frame.f_code.co_filename, line, bool(test)) if user_code.is_users(frame) else test
+    return branches.decide(frame.f_code.co_filename, line, bool(test))
 
 
-def _is_compiling() -> bool:
-    return bool(getattr(sys.modules.get("torch.compiler"), "is_compiling", bool)())
+def is_tracing() -> object:
+    return not tracing.is_under_way() and tape.turn
 
 
-def _is_following() -> bool:
-    return not _is_compiling() and clock.has_started
+def result(value: object, form: str, key: Hashable, *operands: object) -> object:
+    from oomless.child.fastforward.expressions import expressions
+
+    return expressions.follow(sys._getframe(1), value, form, key, operands)
 
 
-def callee(function: Any) -> Any:
-    if _is_compiling():
-        return function
-    if isinstance(function, type) and function in generators.followed_kinds:
-        return generators.followed_kinds[function]
-    if not tape.turn:
-        return function
-    from oomless.child.fastforward import moments
+def part(key: Hashable) -> object:
+    from oomless.child.fastforward.expressions import expressions
 
-    return moments.span if function is datetime.timedelta else functools.partial(calls.call, function)
-
-
-def members(container: Any) -> Any:
-    is_array = _is_following() and type(container).__module__ == "numpy"
-    return calls.Members(container) if is_array else container
+    return expressions.part(key)
 
 
 def table(value: object) -> object:
-    if not _is_following():
+    if not is_tracing():
         return value
     from oomless.child.fastforward import tables
 
@@ -59,16 +48,19 @@ def table(value: object) -> object:
 
 @relay
 def operand(value: object, site: str) -> object:
-    if not _is_following():
+    if not is_tracing():
         return value
     from oomless.child.fastforward.hidden import hidden_counters
 
     return hidden_counters.read(value, site)
 
 
-def now(value: object) -> object:
-    if type(value) is not datetime.datetime or not _is_following():
+def made(value: Any) -> object:
+    """Return a date or a random generator that can be followed in place of one of native code's."""
+    if tracing.is_under_way():
         return value
-    from oomless.child.fastforward import moments
+    if type(value) is datetime.datetime and clock.has_started:
+        from oomless.child.fastforward import moments
 
-    return moments.on_the_loops_clock(value)
+        return moments.on_the_loops_clock(value)
+    return generators.followed(value)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ _MOST_STAGES = 64  # of a schedule, each of which is visited
 _MOST_NUMBERS = 5_000_000
 
 
-class _WatchedList(list[Any]):
+class WatchedList(list[Any]):
     __slots__ = ()
 
     @relay
@@ -40,13 +41,21 @@ class _WatchedArray:
 
 
 def watched(value: Any) -> Any:
-    """Return what the user's loop is to index in its place. An array of whole numbers may hold sizes or offsets."""
+    """Return what the user's loop is to index in its place. An array may hold sizes, offsets, flags or draws."""
     is_row = state.is_array(value) and value.ndim == 1 and not getattr(value, "is_cuda", False)
-    return _WatchedArray(value) if is_row and "int" in str(value.dtype) and len(value) <= _MOST_NUMBERS else value
+    is_numeric = is_row and re.search("int|bool|float", str(value.dtype)) and not getattr(value, "requires_grad", False)
+    return _WatchedArray(value) if is_numeric and len(value) <= _MOST_NUMBERS else value
 
 
 def _is_of_numbers(table: Any) -> bool:
-    return state.is_array(table) or (isinstance(table, list) and type(list.__getitem__(table, 0)) in (int, float))
+    return state.is_array(table) or (isinstance(table, list) and type(list.__getitem__(table, 0)) in (bool, int, float))
+
+
+def _extremes(rows: list[Any]) -> list[int]:
+    """Return where the least and the largest number are, and the widest gap, as between offsets."""
+    places = range(len(rows) - 1)
+    widest = max(places, key=lambda at: rows[at + 1] - rows[at])
+    return [min(places, key=rows.__getitem__), max(places, key=rows.__getitem__), widest]
 
 
 @dataclass
@@ -74,15 +83,15 @@ class Tables:
         candidates, self._candidates = self._candidates, set(map(id, found.values()))
         for name, table in found.items():
             kind = type(table)
-            if id(table) not in candidates or kind in self._patched or kind in (_WatchedList, tuple):
+            if id(table) not in candidates or kind in self._patched or kind in (WatchedList, tuple):
                 continue
             keys = names.keys(name)
             if "_modules" in keys or not syntax.is_named(keys[-1:]):
                 continue
             if kind is list:
                 # In place, since other names may refer to it. Python allows that only among its users' classes.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(_WatchedList))
-                ctypes.c_void_p.from_address(id(table) + ctypes.sizeof(ctypes.c_void_p)).value = id(_WatchedList)
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(WatchedList))
+                ctypes.c_void_p.from_address(id(table) + ctypes.sizeof(ctypes.c_void_p)).value = id(WatchedList)
             elif not state.is_array(table) and hasattr(kind, "__len__") and hasattr(kind, "__getitem__"):
                 self._patch(kind, lambda own: own)
                 if kind.__module__.startswith("pandas"):
@@ -123,15 +132,12 @@ class Tables:
         key = (id(table) if is_list else hash((type(table), str(state.attributes(table).get("_name")))), size)
         if key not in self._measured:
             rows = table.tolist() if state.is_array(table) else list.copy(table) if is_list else table
-            sizes, is_numbers = lengths.stored(rows), is_list and type(rows[0]) in (int, float, tuple)
+            sizes, is_numbers = lengths.stored(rows), is_list and type(rows[0]) in (bool, int, float, tuple)
             wanted = [] if sizes is None else sorted(set(sizes.argmax(dim=0).tolist()))
             if is_numbers and not state.is_array(next(iter(rows[0]), None) if type(rows[0]) is tuple else None):
                 with contextlib.suppress(Exception):  # rows that cannot be compared
                     stages = [at for at in range(1, size) if rows[at] != rows[at - 1]]
-                    widest = (
-                        max(stages, key=lambda at: rows[at] - rows[at - 1]) if type(rows[0]) is int and stages else 1
-                    )
-                    wanted += stages if len(stages) <= _MOST_STAGES else [widest - 1]  # as of offsets
+                    wanted += stages if len(stages) <= _MOST_STAGES else _extremes(rows)
             self._measured[key] = self._wanted.setdefault((size, _is_of_numbers(table)), {})[key] = wanted
             if wanted and not _is_of_numbers(table):
                 self._longest[size] = sorted({*self._longest.get(size, ()), *wanted[:4]})

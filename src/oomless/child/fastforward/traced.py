@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-import re
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,12 +10,11 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from oomless.child.script import syntax, user_code
+from oomless.child.script import user_code
 from oomless.runtime.hooks.patching import relay
 
 _LONGEST_FORMULA = 600  # characters; a longer one is forgotten, and its variable is then judged by its values
 _MOST_TESTS = 2000
-_MOST_ITEMS = 256  # of a table among a function's arguments
 # These watch a run and never steer it. Their state is not followed, and their tests lead to no other path.
 _BYSTANDERS = {*sys.stdlib_module_names, "tqdm", "rich", "IPython", "ipykernel", "ray", "optuna", "wandb", "mlflow"}
 _BYSTANDERS |= {"tensorboard", "numpy", "pandas", "pyarrow", "datasets", "tokenizers", "huggingface_hub", "matplotlib"}
@@ -75,8 +73,8 @@ class Tape:
         self._noted: set[Hashable] = set()
         self.tests: list[Test] = []
         self.steps: list[tuple[Site, Any]] = []  # quotients, remainders and what the user's code made of them
-        self.keys: set[int | str] = set()  # of the small containers in reach, in which a number may be looked up
-        self.found: dict[Site, set[int]] = {}  # among those, in any turn
+        self.keys: set[int] = set()  # of the small containers in reach, in which a number may be looked up
+        self._found: dict[Site, set[Any]] = {}  # keys, in any turn
 
     def begin(self) -> None:
         self._turns += 1
@@ -109,6 +107,12 @@ class Tape:
             self._noted.add(key)
             self.tests.append(test)
 
+    def note_lookup(self, frame: FrameType, formula: str, key: Any, keys: set[Any]) -> None:
+        """A path that has found a key stands only for those that were found so far."""
+        found = self._found.setdefault(site_of(frame), set())
+        found.update(keys & {key})
+        self.note(frame, formula, key in keys, set(found) if key in keys else keys)
+
 
 tape = Tape()
 
@@ -125,11 +129,7 @@ class Traced:
     __array_priority__ = -1.0  # such a scalar leaves arithmetic to us, and an array does not
 
     def __getattr__(self, name: str) -> Any:
-        if self.box is None or name.startswith("_"):
-            return getattr(plain(self), name)
-        if not callable(found := getattr(self.box, name)):
-            return found
-        return functools.partial(_call_method, self, name)
+        return getattr(plain(self) if self.box is None or name.startswith("_") else self.box, name)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return plain, (plain(self),)
@@ -141,38 +141,19 @@ class Traced:
         frame = sys._getframe(1)
         self.looked_up_at = site_of(frame)
         if self.turn == tape.turn and user_code.is_users(frame):
-            self.note_lookup(frame, {key for key in _keys(frame) if type(key) is int})
+            tape.note_lookup(frame, self.formula, plain(self), _keys(frame))
         return hash(plain(self))
 
-    def note_lookup(self, frame: FrameType, keys: set[Any]) -> None:
-        """A path that has found a key stands only for those that were found so far."""
-        value, found = plain(self), tape.found.setdefault(site_of(frame), set())
-        found.update(keys & {value})
-        tape.note(frame, self.formula, value in keys, set(found) if value in keys else keys)
 
-
-def _keys(frame: FrameType) -> set[Any]:
+def _keys(frame: FrameType) -> set[int]:
     """A dict or set that is written in place is made of the code's constants and globals."""
     written: list[Any] = [*frame.f_code.co_consts, *map(frame.f_globals.get, frame.f_code.co_names)]
     parts = (part if type(part) in (tuple, frozenset) and len(part) < 100 else [part] for part in written)
-    return tape.keys | {key for part in parts for key in part if type(key) in (int, str)}
+    return tape.keys | {key for part in parts for key in part if type(key) is int}
 
 
 class TracedInt(Traced, int):
-    def __str__(self) -> str:
-        return self._as_text(sys._getframe(1), "")
-
-    @relay
-    def __format__(self, spec: str) -> str:
-        return self._as_text(sys._getframe(1), spec)
-
-    @relay
-    def _as_text(self, frame: FrameType, spec: str) -> str:
-        tree = user_code.trees.get(frame.f_code.co_filename)
-        if self.turn == tape.turn and tree is not None and frame.f_lineno in syntax.lines_that_make_keys(tree):
-            matches = (re.fullmatch(r"\D*(\d{1,18})\D*", key) for key in _keys(frame) if type(key) is str)
-            self.note_lookup(frame, {int(match[1]) for match in matches if match})
-        return format(plain(self), spec)
+    pass
 
 
 class TracedFloat(Traced, float):
@@ -208,7 +189,6 @@ def traced(value: Any, formula: str) -> Any:
 
 def _text(number: Any) -> str:
     if is_live(number):
-        number.is_used = True
         return str(number.formula)
     number = unboxed(number)
     return f"({int.__repr__(number) if isinstance(number, int) else float.__repr__(number)})"
@@ -222,63 +202,27 @@ def apply(frame: FrameType, function: Callable[..., Any], form: str, *operands: 
         return result
     if function is operator.eq and any(getattr(each, "looked_up_at", None) == site_of(frame) for each in operands):
         return result
-    value, texts = unboxed(result), list(map(_text, operands))
+    texts = list(map(_text, operands))
     if function in (operator.eq, operator.ne) and not is_live(operands[1]):
-        tape.note(frame, texts[0], bool(value) is (function is operator.eq), {plain(unboxed(operands[1]))})
-    elif type(value) is bool:
-        tape.note(frame, form.format(*texts), value)
-    elif is_live(number := traced(value, form.format(*texts))):
+        operands[0].is_used = True
+        tape.note(frame, texts[0], bool(result) is (function is operator.eq), {plain(unboxed(operands[1]))})
+        return result
+    return conclude(frame, result, form.format(*texts), operands, is_stepping)
+
+
+def conclude(frame: FrameType, result: Any, formula: str, operands: Sequence[Any], is_stepping: bool) -> Any:
+    """Return a number with its formula, or note a truth value on the tape."""
+    for operand in filter(is_live, operands):
+        operand.is_used = True
+    if type(value := unboxed(result)) is bool:
+        tape.note(frame, formula, value)
+    elif is_live(number := traced(value, formula)):
         number.box = None if result is value else result
-        number.is_stepped = is_stepping or any(getattr(each, "is_stepped", False) for each in operands)
+        number.is_stepped = is_stepping or any(each.is_stepped for each in operands if isinstance(each, Traced))
         if number.is_stepped and user_code.is_users(frame) and len(tape.steps) < _MOST_TESTS:
             tape.steps.append((site_of(frame), number))
         return number
     return result
-
-
-def as_list(value: Any) -> list[Any] | None:
-    is_array = type(value) is getattr(sys.modules.get("numpy"), "ndarray", None) and value.ndim == 1
-    if not (is_array or type(value) in (list, tuple)) or len(value) > _MOST_ITEMS:
-        return None
-    items = [plain(unboxed(item)) for item in value]
-    return items if all(type(item) in (int, float) for item in items) else None
-
-
-def _written(value: Any) -> str | None:
-    """Return an argument as it stands in a formula, if it can. Each number is left as a field."""
-    if isinstance(unboxed(value), (int, float)):
-        return "{}"
-    if isinstance(value, type):  # a type of NumPy's elements
-        return repr(value.__name__)
-    return "None" if value is None else None if (items := as_list(value)) is None else repr(items)
-
-
-@relay
-def call(frame: FrameType, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Return `function(*args, **kwargs)`, which is called `name` in a formula."""
-    given = [*args, *kwargs.values()]
-    texts = list(map(_written, given))
-    if None in texts:
-        return function(*args, **kwargs)
-
-    def of_numbers(*numbers: Any) -> Any:
-        rest = iter(numbers)
-        values = [next(rest) if text == "{}" else each for each, text in zip(given, texts, strict=True)]
-        return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-
-    keys = [*[""] * len(args), *(f"{key}=" for key in kwargs)]
-    form = f"{name}({', '.join(f'{key}{text}' for key, text in zip(keys, texts, strict=True))})"
-    numbers = (each for each, text in zip(given, texts, strict=True) if text == "{}")
-    return apply(frame, of_numbers, form, *numbers, is_stepping=True)
-
-
-@relay
-def _call_method(number: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    """Of a scalar of NumPy's."""
-    if name == "item":
-        return apply(sys._getframe(1), unboxed, "{}", number)
-    function = getattr(type(number.box), name)
-    return call(sys._getframe(1), function, f"method({name!r})", (number, *args), kwargs)
 
 
 def _method(function: Callable[..., Any], form: str, is_swapped: bool = False) -> Callable[..., Any]:
@@ -288,7 +232,8 @@ def _method(function: Callable[..., Any], form: str, is_swapped: bool = False) -
             return NotImplemented
         frame, operands = sys._getframe(1), operands[::-1] if is_swapped else operands
         if len(operands) > form.count("{}"):  # round(x, 2), pow(x, 2, 7)
-            return call(frame, function, function.__name__, operands, {})
+            fields = ", ".join(["{}"] * len(operands))
+            return apply(frame, function, f"{function.__name__}({fields})", *operands, is_stepping=True)
         if function is divmod:
             parts = (operator.floordiv, "({} // {})"), (operator.mod, "({} % {})")
             return tuple(apply(frame, *part, *operands, is_stepping=True) for part in parts)

@@ -135,6 +135,13 @@ def words(tree: ast.AST) -> set[object]:
     }
 
 
+def imported(tree: ast.Module) -> set[str]:
+    """Return the packages."""
+    names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    return {name.partition(".")[0] for name in names}
+
+
 def is_named(names: list[str]) -> bool:
     """Return whether the user's source has one of these as a name, an attribute or a key."""
     return any(word in words(tree) for word in names for tree in user_code.trees.values())
@@ -144,16 +151,3 @@ def is_named_in_a_function(names: list[str]) -> bool:
     """The same, for the part of it that a library can call."""
     bodies = (body for tree in user_code.trees.values() for some in functions(tree).values() for body in some)
     return any(not words(body).isdisjoint(names) for body in bodies)
-
-
-@functools.cache
-def lines_that_make_keys(tree: ast.Module) -> set[int]:
-    """Return those that format a text which is then looked up or compared, as in `str(step) in schedule`."""
-    nodes = list(ast.walk(tree))
-    keys = [node.left for node in nodes if isinstance(node, ast.Compare)]
-    keys += [node.slice for node in nodes if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load)]
-    keys += [node.args[0] for node in nodes if isinstance(node, ast.Call) and called_name(node) == "get" and node.args]
-    names = {key.id for key in keys if isinstance(key, ast.Name)}
-    assignments = (node for node in nodes if isinstance(node, ast.Assign))
-    keys += [node.value for node in assignments if getattr(node.targets[0], "id", None) in names]
-    return {key.lineno for key in keys if isinstance(key, ast.JoinedStr) or called_name(key) in ("str", "format")}

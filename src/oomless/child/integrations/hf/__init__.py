@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oomless.child.integrations.hf import loading
+from oomless.child.integrations.hf import fingerprints, loading
 from oomless.runtime.hooks.imports import when_imported
 from oomless.runtime.overrides import arguments
 from oomless.runtime.overrides import models as model_settings
@@ -26,3 +26,4 @@ def install() -> None:
     arguments.install()
     when_imported("transformers.modeling_utils", _models)
     when_imported("transformers.core_model_loading", loading.install)
+    when_imported("datasets.utils._dill", fingerprints.install)
