@@ -22,6 +22,8 @@ _WATCH_LAUNCHES = 10_000  # for which a leak is watched, to see the gaps that it
 _JOINING_LAUNCHES = 150_000
 _HEAD_LAUNCHES = 300  # what the least of steps costs, with all that is done at its head
 
+_AMPLE_STEPS = 10
+
 
 @dataclass
 class Debt:
@@ -51,6 +53,10 @@ class Carrier:
 
     def after_snapshot(self, running: list[Loop], depth: int, arrival: Path | None, snapshot: Snapshot) -> None:
         notes: Notes = running[depth].notes
+        notes.cache_rooms.append(snapshot.cache_room)
+        for reading in filter(None, map(snapshot.readings.get, self._recorder.growing)):
+            if isinstance(reading.subject, dict) and reading.value >= (reading.most or math.inf):
+                growth.name_spare_keys(reading.subject)
         if self.debt is not None and all(self.debt.loop is not outer.token for outer in running[:depth]):
             self._pay(self.debt, snapshot)
         elif notes.leak is not None and self.debt is None:
@@ -60,31 +66,48 @@ class Carrier:
             elif arrival is notes.leak_phase and notes.leak_era == self._recorder.era:
                 notes.leak.observe()
 
+    @property
+    def _room_bytes(self) -> int:
+        """Beside the largest of the latest steps."""
+        return allocator.free_and_total_bytes()[0] + allocator.level().reserved_bytes - max(self._peaks)
+
+    @property
+    def has_ample_room(self) -> bool:
+        return self._room_bytes > _AMPLE_STEPS * (max(self._peaks) - allocator.level().allocated_bytes)
+
     def limit(self, place: Place, far: Landing) -> float:
         """Return how many iterations can be skipped, and still leave the one that fails to be run."""
-        notes, name = place.notes, self._recorder.meters["blocks"]
-        room_bytes = allocator.free_and_total_bytes()[0] + allocator.level().reserved_bytes - max(self._peaks)
-        launches, limit = max(notes.turn_launches, notes.turn_heads * _HEAD_LAUNCHES), math.inf
+        launches = max(place.notes.turn_launches, place.notes.turn_heads * _HEAD_LAUNCHES)
+        limit = self._limit_for_joins(place, far, launches)
+        return limit if limit == 1 else min(limit, self._limit_for_blocks(place, far, launches))
+
+    def _limit_for_joins(self, place: Place, far: Landing, launches: int) -> float:
         joined = [
             (reading, far.values[at] - reading.value)
             for at, reading in place.snapshot.readings.items()
             if reading.kind is Kind.AXIS and reading.value and far.values.get(at, 0) > reading.value
         ]
         on_card = [(r, more) for r, more in joined if getattr(r.subject, "is_cuda", False)]
-        if growth.is_material(size_bytes := sum(r.subject.nbytes * more / r.value for r, more in on_card)):
-            # A block that is replaced by a larger one is there twice for a moment, and leaves a gap that nothing fits.
-            # Those gaps bring the failure sooner by a share that only running shows, so the stretch before it is run.
-            to_failure = room_bytes * far.iterations / (2 * size_bytes)
-            if far.iterations > to_failure / 2:
-                limit = min(far.iterations, to_failure) - _JOINING_LAUNCHES // launches
-            if limit < 3:
-                notes.resting_until = notes.lookups.position + 16
-                return 1
-            # The script may cut it to a length that it has not reached yet.
-            now_bytes = max(sum(r.subject.nbytes for r, _ in on_card), allocator.free_and_total_bytes()[1] // 200)
-            limit = min(limit, max(now_bytes * far.iterations // size_bytes, 3))
+        if not growth.is_material(size_bytes := sum(r.subject.nbytes * more / r.value for r, more in on_card)):
+            return math.inf
+        # A block that is replaced by a larger one is there twice for a moment, and leaves a gap that nothing fits.
+        # Those gaps bring the failure sooner by a share that only running shows, so the stretch before it is run.
+        to_failure, limit = self._room_bytes * far.iterations / (2 * size_bytes), math.inf
+        if far.iterations > to_failure / 2:
+            limit = min(far.iterations, to_failure) - _JOINING_LAUNCHES // launches
+        if limit < 3:
+            place.notes.resting_until = place.notes.lookups.position + 16
+            return 1
+        # The script may cut it to a length that it has not reached yet.
+        now_bytes = max(sum(r.subject.nbytes for r, _ in on_card), allocator.free_and_total_bytes()[1] // 200)
+        return float(min(limit, max(now_bytes * far.iterations // size_bytes, 3)))
+
+    def _limit_for_blocks(self, place: Place, far: Landing, launches: int) -> float:
+        notes, name, room_bytes = place.notes, self._recorder.meters["blocks"], self._room_bytes
         if (blocks := far.values[name] - place.values[name]) <= 0:
-            return limit
+            return math.inf
+        if len(set(notes.cache_rooms)) > 1:  # native code keeps it, so only running fills it
+            return 0
         if notes.leak is None:
             notes.leak, notes.leak_turn = self._leaks[place.loop.site], place.loop.turns
         if notes.leak_phase is None or notes.leak_era != self._recorder.era:
@@ -101,7 +124,7 @@ class Carrier:
                 self._recorder.era += 1
                 return 0
         if not growth.is_material(size_bytes := blocks * notes.leak.block_bytes * notes.leak.spread):
-            return limit
+            return math.inf
         to_failure = room_bytes * far.iterations / size_bytes
         notes.is_near_failure = to_failure <= far.iterations and to_failure * launches < _RUN_ON_LAUNCHES
         gaps_matter = to_failure < 2 * far.iterations and not notes.leak.has_shown_its_gaps and not self.carried_bytes
@@ -112,7 +135,7 @@ class Carrier:
         ):
             notes.resting_until = notes.lookups.position + (8 if blocks * 8 > far.iterations else 0)
             return 0
-        return min(limit, max(to_failure * 9 // 10, 1))
+        return float(max(to_failure * 9 // 10, 1))
 
     def _pay(self, debt: Debt, snapshot: Snapshot) -> None:
         self.debt = None
@@ -123,7 +146,7 @@ class Carrier:
         for name, (items, added) in debt.repeats.items():
             if name in snapshot.readings and added > 0:
                 room_bytes = size_bytes - (allocator.level().allocated_bytes - before.allocated_bytes)
-                kept, repeats = growth.fill_in(name, snapshot.readings[name].subject, items, room_bytes)
+                kept, repeats = growth.fill_in(name, snapshot.readings[name].container, items, room_bytes)
                 if repeats is not None:
                     shared, share = repeats, min(share, kept / added)
         after = allocator.level()

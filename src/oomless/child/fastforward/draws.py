@@ -18,6 +18,7 @@ from oomless.common.user_code import is_ours
 
 Sampler = Callable[[int], list[Any]]  # given how many to draw
 
+LONGEST_ARRAY = 256
 _SAMPLES = 100_000  # an event that is rarer than one in these is left for the forecast to find
 _MOST_VALUES, _MOST_OPTIONS = 8, 32  # of a number and of a choice, each of which is tried
 _MOST_TRACED = 4  # in one turn; each can double the number of paths
@@ -47,9 +48,9 @@ def caller() -> FrameType:
     return frame
 
 
-def _extremes(sample: Sampler) -> list[Any]:
+def _extremes(sample: Sampler, most_values: int = _MOST_VALUES) -> list[Any]:
     values = set(sample(_SAMPLES))
-    return sorted(values, reverse=True) if len(values) <= _MOST_VALUES else [max(values), min(values)]
+    return sorted(values, reverse=True) if len(values) <= most_values else [max(values), min(values)]
 
 
 class Draws:
@@ -58,11 +59,12 @@ class Draws:
         self.size_of: Callable[[Any], int] = lambda option: 0
         self.values: dict[int, Any] = {}  # drawn in this turn, by variable
         self._forced: dict[Site, Iterator[Any]] = {}  # in this turn
+        self._traced = 0  # in this turn
         self._draws: dict[Site, _Draw] = {}
         self._is_left_alone = False
 
     def begin_turn(self) -> None:
-        self.values, self._forced = {}, {}
+        self.values, self._forced, self._traced = {}, {}, 0
 
     @contextlib.contextmanager
     def left_alone(self) -> Iterator[None]:
@@ -107,7 +109,7 @@ class Draws:
 
     def _hand_out(self, value: Any, arguments: list[Any], extremes: Callable[[], list[Any]]) -> tuple[_Draw, Any]:
         site = site_of(caller())
-        draw = self._draws.setdefault(site, _Draw(self.name_of(site)))
+        draw = self._draws[site] = self._draws.get(site) or _Draw(self.name_of(site))
         pairs = zip(arguments, draw.arguments, strict=False)
         if any(type(now) is type(then) is int and now > then + _MOST_VALUES for now, then in pairs):
             draw.waiting = draw.waiting or [lambda: draw.extremes[0]]  # its range has widened over a jump
@@ -129,11 +131,18 @@ class Draws:
         with self.left_alone():
             draw, value = self._hand_out(value, arguments, functools.partial(_extremes, sample))
         draw.sample = sample
-        if draw.name in self.values or len(self.values) >= _MOST_TRACED or draw.erratic_turns >= _MOST_ERRATIC:
+        if draw.name in self.values or self._traced >= _MOST_TRACED or draw.erratic_turns >= _MOST_ERRATIC:
             self.values.setdefault(draw.name, value)
             return value
-        self.values[draw.name] = value
+        self.values[draw.name], self._traced = value, self._traced + 1
         return traced(value, f"v[{draw.name}]")
+
+    def first_of_many(self, value: Any, arguments: list[Any], sample: Sampler) -> Any:
+        """The same for the first number of an array, which keeps no trace."""
+        with self.left_alone():
+            draw, value = self._hand_out(value, arguments, functools.partial(_extremes, sample, most_values=2))
+        self.values.setdefault(draw.name, value)
+        return value
 
     def pick(self, options: Sequence[Any], at: int, weights: Sequence[float] | None = None) -> int:
         """Return the index of the option to hand out: each of a few in turn, or the largest of many."""

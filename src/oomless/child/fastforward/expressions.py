@@ -1,7 +1,7 @@
 """Follow a variable through what the user's code computes from it, where a traced number is not asked.
 
 Native code takes it for a plain number in `5e4 <= step`, `f"{step}"` or `edges.searchsorted(step)`. The script computes
-those as it always does. If the operation has no side effect and its other operands are small, the result gets a formula.
+those as it always does. The result gets a formula if the operation has no side effect and its operands are small.
 """
 
 import bisect
@@ -121,7 +121,7 @@ class Expressions:
                 tape.note_lookup(frame, formula, texts[0], {key for key in table if type(key) is str})
 
     def _is_repeatable(self, value: Any, form: str, operands: Sequence[Any]) -> bool:
-        """Try it with the operands that a forecast can have. Any other function, or a method that changes one, fails."""
+        """Try it with the operands that a forecast can have. Another function, or a method that changes one, fails."""
         with contextlib.suppress(Exception), tape.paused():
             known = {at: _frozen(each) for at, each in enumerate(operands) if _is_known(each)}
             trial = paths.compiled(form.format(*(f"x[{at}]" for at in range(len(operands)))))

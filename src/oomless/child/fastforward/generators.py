@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-from oomless.child.fastforward.draws import caller, draws
+from oomless.child.fastforward.draws import LONGEST_ARRAY, caller, draws
 from oomless.child.fastforward.traced import plain, unboxed
 from oomless.child.script import user_code
 from oomless.runtime.hooks.imports import when_imported
@@ -25,13 +25,21 @@ def _follow_numbers(owner: Any, own: Any, sample: Callable[..., list[Any]]) -> N
 
     def draw(method: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
         value = original(*args, **kwargs)
-        if not draws.is_wanted or type(number := unboxed(plain(value))) not in (int, float):
+        is_row = getattr(value, "ndim", None) == 1 and 0 < len(value) <= LONGEST_ARRAY and value.dtype.kind in "iuf"
+        if not (is_row or type(number := unboxed(plain(value))) in (int, float)) or not draws.is_wanted:
             return value
         given = [unboxed(plain(each)) for each in args[isinstance(owner, type) :]]
         named = {key: unboxed(plain(each)) for key, each in kwargs.items()}
         if not all(type(each) in (int, float, bool, str, type) for each in (*given, *named.values())):
             return value
-        return draws.follow(number, [*given, *named.values()], functools.partial(sample, method, given, named))
+        if not is_row:
+            return draws.follow(number, [*given, *named.values()], functools.partial(sample, method, given, named))
+
+        def sample_rows(count: int) -> list[Any]:
+            return [each for _ in range(count // len(value)) for each in method(*given, **named).tolist()]
+
+        value[0] = draws.first_of_many(value[0].item(), [*given, *named.values()], sample_rows)
+        return value
 
     for name in dir(own):
         if callable(method := getattr(own, name)) and not name.startswith(("_", *_NOT_NUMBERS)):

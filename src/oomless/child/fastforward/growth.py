@@ -115,7 +115,7 @@ class Fillers:
         fillers = [filler for filler in self._fillers if filler.tensors]
         shared = [filler.repeats for filler in fillers if filler.repeats and filler.repeats.count > 1]
         for name in {repeats.name for repeats in shared} & readings.keys():
-            counts = collections.Counter(id(item) for _, item in _entries(readings[name].subject))
+            counts = collections.Counter(id(item) for _, item in _entries(readings[name].container))
             for repeats in (repeats for repeats in shared if repeats.name == name):
                 repeats.left = min(sum(counts[each] for each in repeats.ids), repeats.count)
         shares = (filler.repeats.left / filler.repeats.count if filler.repeats else 1 for filler in fillers)
@@ -171,6 +171,30 @@ def _next_keys(keys: list[Any], count: int) -> list[Any]:
     return [f"{last[1]}{number:0{len(last[2])}}{last[3]}" for number in following] if last else list(following)
 
 
+def name_spare_keys(container: dict[Any, Any]) -> None:
+    """Once it has as many rows as there can be, later steps replace those."""
+    spares = [container.pop(key) for key in list(container) if type(key) is state.SpareKey]
+    container.update(zip([key for key in state.range_of_keys(container) if key not in container], spares, strict=False))
+
+
+def _keys_in_no_order(container: dict[Any, Any], size: int, period: int) -> Iterator[int]:
+    """Only a dict that is all but full gets the keys that it lacks. Later steps would find those in any other."""
+    possible = state.range_of_keys(container)
+    lacking = (key for key in possible if key not in container)
+    if 0 <= len(possible) - size <= 8 * period:
+        name_spare_keys(container)
+        return lacking
+    holds_memory = any(tensor.is_cuda for tensor in _tensors_of(next(reversed(container.values()))))
+    return map(state.SpareKey, lacking) if holds_memory and len(possible) > size else iter(())
+
+
+def shorten(container: Any, size: int, is_at_front: bool) -> None:
+    """Take out of a list or a deque what the skipped steps would have."""
+    items = list(container)
+    container.clear()
+    container.extend(items[len(items) - size :] if is_at_front else items[:size])
+
+
 def resize(container: Any, size: int, period: int) -> set[int]:
     """Bring a container to a size by repeating its last `period` items, which takes no memory. Return their ids."""
     more = min(size - len(container), _MOST_ITEMS)
@@ -180,8 +204,7 @@ def resize(container: Any, size: int, period: int) -> set[int]:
         container.whole[: len(items)] = items
         return repeated
     if more < 0 and isinstance(container, (list, collections.deque)):
-        for _ in range(-more):
-            container.pop()
+        shorten(container, size, is_at_front=False)
     if more <= 0 or not container or isinstance(container, set):
         return set()
     is_dict = isinstance(container, dict)
@@ -191,10 +214,7 @@ def resize(container: Any, size: int, period: int) -> set[int]:
         container.extend(repeats)
     else:
         keys = _next_keys(list(itertools.islice(reversed(container), 3))[::-1], more)
-        # Only a cache that is all but full gets the keys that it lacks. Later steps would hit those of any other.
-        if not keys and 0 <= len(possible := state.range_of_keys(container)) - size <= 8 * period:
-            keys = [key for key in possible if key not in container]
-        container.update(zip(keys, repeats, strict=False))
+        container.update(zip(keys or _keys_in_no_order(container, size, period), repeats, strict=False))
     return set(map(id, recent))
 
 
@@ -207,7 +227,7 @@ def copied(item: Any, depth: int = 4) -> Any:
             return item.detach().clone()
         whole = item.new_empty(item.untyped_storage().nbytes() // item.element_size())
         return whole.as_strided(item.shape, item.stride(), item.storage_offset())
-    if not depth or next(tensors_in([item, state.attributes(item)]), None) is None:
+    if not depth or next(_tensors_of(item), None) is None:
         return item
     if isinstance(item, (tuple, list)):
         parts = [copied(part, depth - 1) for part in item]
@@ -220,29 +240,27 @@ def copied(item: Any, depth: int = 4) -> Any:
 
 
 def _entries(container: Any) -> list[tuple[Any, Any]]:
-    container = container.whole if isinstance(container, state.Slots) else container
     return list(container.items() if isinstance(container, dict) else enumerate(container))
 
 
-def _tensor_of(item: Any) -> Tensor | None:
-    return next(tensors_in([item, state.attributes(item)]), None)
+def _tensors_of(item: Any) -> Iterator[Tensor]:
+    return tensors_in([item, state.attributes(item)])
 
 
-def fill_in(name: int, container: Any, repeated: set[int], most_bytes: float) -> tuple[int, Repeats | None]:
+def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tuple[int, Repeats | None]:
     """Give repeats memory of their own, the oldest first. Return how many there were, and those that are left."""
-    repeats = [(key, item) for key, item in _entries(container) if id(item) in repeated][len(repeated) :]
-    if not repeats or _tensor_of(repeats[-1][1]) is None:
+    repeats = [(key, item) for key, item in _entries(holder) if id(item) in repeated][len(repeated) :]
+    if not repeats or next(_tensors_of(repeats[-1][1]), None) is None:
         return len(repeats), None
-    holder = container.whole if isinstance(container, state.Slots) else container
     most_bytes += allocator.level().allocated_bytes
     with contextlib.suppress(torch.cuda.OutOfMemoryError, TypeError), allocator.probing():
         for count, (key, item) in enumerate(repeats[:_MOST_COPIES]):
             if count % 8 == 1 and allocator.level().allocated_bytes >= most_bytes:
                 break
             holder[key] = copied(item)
-    left = sum(id(item) in repeated for _, item in _entries(container))
+    left = sum(id(item) in repeated for _, item in _entries(holder))
     left = left if left > len(repeated) else 1
-    companion = weakref.ref(_tensor_of(holder[repeats[-1][0]]))
+    companion = weakref.ref(next(_tensors_of(holder[repeats[-1][0]])))
     return len(repeats), Repeats(name, repeated, left, companion, left)
 
 

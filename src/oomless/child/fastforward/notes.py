@@ -1,5 +1,6 @@
 """What is known of one pass through a loop, and of the head that is being decided."""
 
+import collections
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ class Notes:
     leak_era: int = 0  # in which it is measured: a step that needs more leaves no gaps by that
     leak_turn: int = 0  # in which it was last looked at
     garbage: list[Any] | None = None  # filler for what the steps leave in reference cycles, if they do
+    cache_rooms: collections.deque[int] = field(default_factory=lambda: collections.deque(maxlen=8))  # at its heads
     is_near_failure: bool = False
     span: int = 0  # the most iterations that a forecast has covered
     launches: int = field(default_factory=driver.launches)  # at the latest head

@@ -144,6 +144,8 @@ class Pacer:
                 period = max(math.ceil((after - before) / landing.iterations), 1)
                 period = getattr(place.arrival.runs[-1].changes.get(name), "stride", period)
                 repeats[name] = growth.resize(reading.subject, round(after), max(period, 1)), round(after) - before
+            elif name in self._recorder.emptied and after < before:
+                growth.shorten(reading.subject, round(after), self._recorder.emptied[name])
             elif reading.kind is Kind.NUMBER or after != before:  # reading ahead may have moved a collator's own count
                 move(reading, after)
         host_bytes, witness = moved["ram"] - (ram.followed_bytes - followed_bytes), ram.latest and ram.latest()

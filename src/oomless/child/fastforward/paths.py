@@ -24,6 +24,7 @@ _REMEMBERED_RUNS = 6
 _DRIFTING_RUNS, _STEADY_RUNS = 3, 24  # so many surprises among so many runs
 _DISUSED_TURNS = 32
 _MOST_VARIANTS = 6
+_TOP_RUNS = 3
 
 
 @functools.lru_cache(maxsize=4096)
@@ -162,6 +163,7 @@ class Path:
         self.is_settled = False
         self.is_local = False  # it depends on something that is constant only within one pass of its loop
         self.work_bytes = self._launches = 0  # the most of any run
+        self._top_runs = 0  # that have done as much work as that
         self.follows: set[Path | None] = set()
         # No test tells it from another path, as when a loop ends a step after its data. What came before it does.
         self.is_ambiguous = False
@@ -194,6 +196,9 @@ class Path:
             _leave_out_returns(run, last, watched)
         is_larger = run.work_bytes > self.work_bytes * 1.01 and not run.is_data_varied
         is_surprise = last is not None and (is_larger or run.launches > self._launches * 1.2)
+        self._top_runs = (run.work_bytes >= self.work_bytes * 0.99) + self._top_runs * (
+            run.work_bytes <= self.work_bytes * 1.01
+        )
         self.work_bytes, self._launches = max(self.work_bytes, run.work_bytes), max(self._launches, run.launches)
         self._surprises.append(is_surprise)
         self.is_drifting = sum(self._surprises) >= _DRIFTING_RUNS
@@ -227,6 +232,11 @@ class Path:
         works = itertools.pairwise(run.work_bytes for run in self.runs)
         rises = [now > then for then, now in works if not math.isclose(now, then, rel_tol=0.05)]
         return len(rises) > 2 and len(set(rises)) == 2
+
+    @property
+    def has_shown_its_top(self) -> bool:
+        """Sizes that have a limit come back to it."""
+        return self._top_runs >= _TOP_RUNS
 
     @property
     def is_disused(self) -> bool:

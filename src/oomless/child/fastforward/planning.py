@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from oomless.child.fastforward import extents
 from oomless.child.fastforward.carrying import Carrier
@@ -47,23 +47,17 @@ class Planner:
         return Forecast(known, recorder.quantities, head, place.arrival, recorder.meters["blocks"])
 
     def plan(self, place: Place) -> Landing | None:
-        loop, notes, arrival = place.loop, place.notes, place.arrival
+        notes, blocks = place.notes, self._recorder.meters["blocks"]
         sources = {name: each for name, each in place.snapshot.followed.items() if isinstance(each, Source)}
-        if arrival.depth <= place.depth or notes.lookups.position < notes.resting_until:
+        if self._is_held(place, sources):
             return None
-        if loop.cursor is not None and not loop.cursor.is_skippable:
-            return None
-        taken = [s for n, s in sources.items() if self._recorder.names.of(n, "taken") in arrival.runs[-1].changes]
-        trains = self._recorder.meters["passes"] in arrival.runs[-1].changes
-        if not loop.is_over_epochs and any(source.is_held(trains) for source in taken):
-            return None
-        most: float = min(tables.stops(notes.lookups, not loop.is_over_epochs), default=math.inf)
-        if loop.cursor is not None and loop.cursor.left is not None:
-            most = min(most, loop.cursor.left)
-        blocks, name_of = self._recorder.meters["blocks"], self._recorder.names.of
+        most: float = min(tables.stops(notes.lookups, not place.loop.is_over_epochs), default=math.inf)
+        if place.loop.cursor is not None and place.loop.cursor.left is not None:
+            most = min(most, place.loop.cursor.left)
         bounds = {
-            name_of(n, "taken"): plain(s.taken) + min(plain(s.taken) * _STREAM_REACH, _ENDLESS_STREAM)
-            for n, s in sources.items()
+            self._recorder.names.of(name, "taken"): plain(s.taken)
+            + min(plain(s.taken) * _STREAM_REACH, _ENDLESS_STREAM)
+            for name, s in sources.items()
             if s.total == UNKNOWN_TOTAL
         }
         forecast, steady = self.forecast(place), notes.is_near_failure
@@ -80,17 +74,36 @@ class Planner:
         if limit == 0:
             steady, limit = True, math.inf
         is_growing = limit < math.inf or far.values[blocks] > place.values[blocks]
-        most = min(most, limit, self._limit_for_sizes(place, outlook, is_growing))
+        most = min(most, limit, self._limit_for_sizes(place, outlook, is_growing), *self._limits_for_lists(place, far))
         if most < outlook.covered or (steady and far.values[blocks] > place.values[blocks]):
             outlook = forecast.run(place.values, bounds, most, steady)
         is_worthwhile = outlook.landings and outlook.landings[-1].iterations >= notes.shortest_jump
         if is_worthwhile and self._bound_by_data(place, sources, outlook.landings[-1], bounds):
             outlook = forecast.run(place.values, bounds, most, steady)
-        lead = self._lead(place, outlook, forecast, is_growing)
-        landing = next((each for each in reversed(outlook.landings) if each.iterations <= outlook.covered - lead), None)
+        landing = self._land(place, outlook, self._lead(place, outlook, forecast, is_growing), crest)
         if was_slow:  # one that looks far beyond the jump is time lost
             factor = 4 if landing and landing.iterations * 8 > foreseen else 0.25
             self._seconds = min(max(self._seconds * factor, _LEAST_SECONDS), _MOST_SECONDS)
+        return landing
+
+    def _is_held(self, place: Place, sources: dict[int, Source]) -> bool:
+        loop, notes, arrival = place.loop, place.notes, place.arrival
+        if arrival.depth <= place.depth or notes.lookups.position < notes.resting_until:
+            return True
+        if loop.cursor is not None and not loop.cursor.is_skippable:
+            return True
+        if arrival.is_erratic and not notes.lookups.rows:
+            channel.caveat(f"The steps at {loop.place} differ in size for a reason that was not found.")
+            if not (arrival.has_shown_its_top or self._carrier.has_ample_room):
+                return True
+        changes = arrival.runs[-1].changes
+        taken = (source for name, source in sources.items() if self._recorder.names.of(name, "taken") in changes)
+        trains = self._recorder.meters["passes"] in changes
+        return not loop.is_over_epochs and any(source.is_held(trains) for source in taken)
+
+    def _land(self, place: Place, outlook: Outlook, lead: int, crest: int | None) -> Landing | None:
+        notes = place.notes
+        landing = next((each for each in reversed(outlook.landings) if each.iterations <= outlook.covered - lead), None)
         if landing is None or landing.iterations < notes.shortest_jump:
             if outlook.covered < notes.shortest_jump:  # or else a commoner path than this may jump
                 notes.resting_until = notes.lookups.position + outlook.covered
@@ -99,11 +112,14 @@ class Planner:
         draws.force(outlook.draws, outlook.covered - landing.iterations + 1)
         if crest == outlook.covered <= landing.iterations + lead:
             notes.resting_until = notes.lookups.position + crest + 1
-        if arrival.is_erratic and not notes.lookups.rows:
-            channel.caveat(
-                f"The steps at {loop.place} differ in size for a reason that was not found. Some were skipped."
-            )
         return landing
+
+    def _limits_for_lists(self, place: Place, far: Landing) -> Iterator[float]:
+        """The largest item of one that the loop empties is run."""
+        for name, is_at_front in self._recorder.emptied.items():
+            if (taken := place.values.get(name, 0) - far.values.get(name, math.inf)) > 0:
+                ahead = tables.items_before_the_largest(place.snapshot.readings[name].subject, is_at_front)
+                yield from [ahead * far.iterations // taken] if ahead < taken + 8 else []
 
     def _lead(self, place: Place, outlook: Outlook, forecast: Forecast, is_growing: bool) -> int:
         """Return how many iterations to run before the stop. They make anew what the script derives from counters."""
@@ -128,11 +144,9 @@ class Planner:
         if is_drifting and not is_growing:
             limits.append(notes.span // _DRIFTING_CHECKS + 2)
         elif place.depth == 0 and (not place.loop.is_over_epochs or notes.turn_launches < _CHEAP_LAUNCHES):
-            limits += (
-                [max(notes.span // _CHECKS, notes.shortest_jump) + 2]
-                if notes.span > 200 and place.loop.is_users
-                else []
-            )
+            span = max(notes.span, place.loop.cursor.total or 0 if place.loop.cursor else 0)
+            if span > 200 and place.loop.is_users:
+                limits.append(max(span // _CHECKS, notes.shortest_jump) + 2)
         if is_drifting or (is_growing and notes.leak is not None):  # what is seldom done needs most the last time
             arrival = place.arrival
             limits += [

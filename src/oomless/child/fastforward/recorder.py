@@ -21,6 +21,7 @@ from oomless.child.fastforward.paths import Change, Path, Quantity, Run, Values
 from oomless.child.fastforward.scalars import length, scalars
 from oomless.child.fastforward.sources import Source
 from oomless.child.fastforward.state import Flags, Kind, Reading, Snapshot
+from oomless.child.fastforward.tables import WatchedList
 from oomless.child.fastforward.traced import Site, Test, is_bystander, plain, tape, traced
 from oomless.child.script import syntax, user_code
 from oomless.child.tracking.tracker import allocator, inventory, timeline
@@ -41,6 +42,7 @@ class _Turn:
     loops: list[object]
     values: Values
     lengths: dict[int, int]  # the limit of each container that grows, and has one
+    fronts: dict[int, int]  # the id of each list's first item
     launches: int
     work_bytes: int
 
@@ -54,6 +56,10 @@ def _gradients() -> int:
     """Return how many there are. The first micro-batch of a step makes them, along the same path as the others."""
     weights = (weight for module in inventory.modules for weight in module._parameters.values() if weight is not None)
     return len({id(weight) for weight in weights if weight.is_leaf and weight.grad is not None and weight.is_cuda})
+
+
+def _front(container: Any) -> int | None:
+    return id(next(iter(container), None)) if type(container) in (list, WatchedList, collections.deque) else None
 
 
 def _drives(iterator: int, running: list[Loop]) -> bool:
@@ -79,6 +85,7 @@ class Recorder:
         self.era = 0  # a path is trusted only once it has run since the last change that no path explains
         self.variables: set[int] = set(self.meters.values())
         self.growing: set[int] = set()
+        self.emptied: dict[int, bool] = {}  # the lists that steps take items from, and whether at the front
         self.models: list[int] = []  # called in this turn
         self._latest: Values = {}  # of all that was ever read
         self._in_reach: set[int] = set()  # at the latest head
@@ -267,6 +274,8 @@ class Recorder:
                 formula = None
             if formula == f"v[{name}]" or (reading.kind is not Kind.NUMBER and after == before):
                 continue
+            if name in turn.fronts and 0 < after < before and syntax.is_named(self.names.keys(name)[-1:]):
+                self.emptied[name] = _front(reading.subject) != turn.fronts[name]
             changes[name] = Change(
                 reading.kind, before, after, formula, (reading.axis, before, after) in self._joins, reading.axis
             )
@@ -327,6 +336,7 @@ class Recorder:
             loops=[loop.token for loop in running],
             values=values,
             lengths=limits,
+            fronts={name: front for name in values if (front := _front(snapshot.readings[name].subject))},
             launches=driver.launches(),
             work_bytes=_work_bytes(),
         )

@@ -59,7 +59,7 @@ class _Rewriter(ast.NodeTransformer):
         self._depth += is_steered
         self.generic_visit(node)
         if isinstance(node, ast.While):
-            self._watch_operands(node.test)
+            node.test = self._watched_test(node.test)
         self._depth -= is_steered
         return node
 
@@ -67,14 +67,14 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> ast.AST:
         self.generic_visit(node)
-        self._watch_operands(node.test)
+        node.test = self._watched_test(node.test)
         if self._depth:
             node.test = through("branch", node.test, node.lineno, at=node.test)
         return node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         self.generic_visit(node)
-        self._watch_operands(node.test)
+        node.test = self._watched_test(node.test)
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
@@ -90,16 +90,18 @@ class _Rewriter(ast.NodeTransformer):
             node.value = through("table", node.value, at=node.value)
         return node
 
-    def _watch_operands(self, test: ast.expr) -> None:
+    def _watched_test(self, test: ast.expr) -> ast.expr:
         if not self._depth:
-            return
+            return test
         if isinstance(test, ast.Compare) and not any(isinstance(op, (ast.Is, ast.IsNot)) for op in test.ops):
             test.left, *test.comparators = map(self._watched, (test.left, *test.comparators))
-        elif isinstance(test, ast.BinOp):
-            self._watched(test)
-        elif isinstance(test, (ast.BoolOp, ast.UnaryOp)):
-            for part in test.values if isinstance(test, ast.BoolOp) else [test.operand]:
-                self._watch_operands(part)
+        elif isinstance(test, ast.BoolOp):
+            test.values = list(map(self._watched_test, test.values))
+        elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            test.operand = self._watched_test(test.operand)
+        elif isinstance(test, (ast.Name, ast.Attribute)):
+            return through("truth", test, at=test)
+        return self._watched(test) if isinstance(test, ast.BinOp) else test
 
     def _watched(self, part: ast.expr) -> ast.expr:
         if isinstance(part, ast.BinOp):

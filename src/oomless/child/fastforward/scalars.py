@@ -14,7 +14,7 @@ from torch import Tensor
 
 from oomless.child.device import kernels, shadows
 from oomless.child.fastforward import traced
-from oomless.child.fastforward.draws import draws
+from oomless.child.fastforward.draws import LONGEST_ARRAY, draws
 from oomless.child.fastforward.traced import is_live, plain, tape
 from oomless.runtime.hooks.imports import when_imported
 from oomless.runtime.hooks.patching import around, relay
@@ -30,7 +30,7 @@ _generator = torch.Generator(device="cpu")
 def _row(tensor: Tensor, is_filled: bool) -> Tensor:
     """Return an operand of a draw as one row on the host. What the draw writes over tells nothing."""
     row = (shadows.read(tensor) if tensor.is_cuda else tensor).detach().reshape(1, -1).clone()
-    return row.zero_() if is_filled else row
+    return row[:, :1].zero_() if is_filled else row
 
 
 def _trace_shared_values(module: Any) -> None:
@@ -101,9 +101,11 @@ class Scalars:
     def _draw(self, name: str, original: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         with draws.left_alone():  # one kernel may call another
             result = original(keys, *args, **kwargs)
-        if result.numel() != 1 or not draws.is_wanted or result.dtype is torch.bool:
+        tensors = [each for each in args if isinstance(each, Tensor) and each is not result]
+        is_row = result.ndim == 1 and 1 < len(result) <= LONGEST_ARRAY and result.is_cpu and not tensors
+        if not (is_row or result.numel() == 1) or not draws.is_wanted or result.dtype is torch.bool:
             return result
-        tensors = [each for each in (result, *args) if isinstance(each, Tensor)]
+        tensors += [] if is_row else [result]
         if not all(each.numel() <= _MOST_OUTCOMES and (each.is_cpu or shadows.is_known(each)) for each in tensors):
             return result
         given = [_row(each, is_filled=each is result) if isinstance(each, Tensor) else each for each in args]
@@ -114,6 +116,9 @@ class Scalars:
             return values
 
         arguments = [each.tolist() if isinstance(each, Tensor) else each for each in given]
+        if is_row:
+            result[0] = draws.first_of_many(_item(result[0]), arguments, sample)
+            return result
         number = draws.follow(_item(result), arguments, sample)
         result.fill_(plain(number))
         self.follow_tensor(result, number)

@@ -105,6 +105,10 @@ class Reading:
     axis: int = 0
     most: int | None = None  # of a length
 
+    @property
+    def container(self) -> Any:
+        return self.subject.whole if type(self.subject) is Slots else self.subject
+
 
 class Names:
     """A number for each path from a frame to a value, the same in every snapshot."""
@@ -158,6 +162,12 @@ def inner_iterators(iterator: Any) -> list[Any]:
     return [part for part in parts if hasattr(type(part), "__next__")]
 
 
+class SpareKey(int):
+    """Of a row that a skipped step would have put into a dict. Which row is not known, so no later step finds it."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+
+
 def range_of_keys(container: dict[Any, Any]) -> range:
     keys = [key for key in map(plain, dict.keys(container)) if type(key) is int] or [0]
     low, high = min(keys), max(keys)
@@ -204,7 +214,8 @@ class Snapshot:
         self.followed: dict[int, Followed] = {}
         self.tables: dict[int, Any] = {}  # lists and the like, in which a loop may look its batches up
         self.dictionaries: list[dict[Any, Any]] = []  # too large to look into
-        self.keys: set[int] = set()
+        self.keys: set[float] = set()
+        self.cache_room = 0  # entries that the small caches of `lru_cache` can still take
         self.flags: Flags = {}
         self._names, self._growing, self._stand_ins = names, growing, stand_ins
         self._seen: set[int] = set()
@@ -266,6 +277,8 @@ class Snapshot:
             self.readings[name] = Reading(Kind.LENGTH, len(items), None, items, most=value.maxsize or None)
         elif kind.__name__ == "Synchronized" and type(plain(number := value.value)) in (int, float):
             self.readings[name] = Reading(Kind.NUMBER, number, Place(value, "value"))
+        elif kind is functools._lru_cache_wrapper and 0 < ((info := value.cache_info()).maxsize or 0) <= _MOST_ENTRIES:
+            self.cache_room += info.maxsize - info.currsize
         else:
             self._take(name, None, [item for item in own.items() if issubclass(type(item[1]), Followed)], depth)
 
@@ -327,7 +340,7 @@ class Snapshot:
         if name in self._growing and not (base is dict and size <= _MOST_NAMES):
             return
         if size <= _MOST_ITEMS and base in (dict, set, frozenset):
-            self.keys.update([key for key in base.__iter__(container) if type(key) is int])
+            self.keys.update([key for key in base.__iter__(container) if type(key) in (int, float)])
         if base in (list, tuple):
             if size > 8 and not (place and type(place.holder) is dict and "_modules" in place.holder):
                 self.tables[name] = container
@@ -341,9 +354,11 @@ class Snapshot:
     def _whole_keys(self, name: int, container: dict[Any, Any]) -> None:
         """Keys that rise may be a window on the steps. Those in no order, as of rows, end with their range."""
         newest = [plain(key) for key in itertools.islice(reversed(dict.keys(container)), 8)]
-        if any(type(key) is not int for key in newest):
+        if any(type(key) not in (int, SpareKey) for key in newest):
             return
-        if newest == sorted(newest, reverse=True):
+        if SpareKey in map(type, newest):
+            self.readings[name].most = len(range_of_keys(container))
+        elif newest == sorted(newest, reverse=True):
             self.readings[self._names.of(name, ("newest",))] = Reading(Kind.KEY, newest[0], subject=container)
         elif name in self._growing and newest != sorted(newest):
             self.readings[name].most = len(range_of_keys(container))

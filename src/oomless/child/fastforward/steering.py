@@ -1,5 +1,6 @@
 """What the rewritten code calls."""
 
+import collections
 import datetime
 import sys
 from collections.abc import Hashable
@@ -12,7 +13,7 @@ from oomless.child.fastforward.traced import tape
 from oomless.child.script import user_code
 from oomless.runtime.hooks.patching import relay, tracing
 
-__all__ = ["branch", "is_tracing", "made", "operand", "part", "result", "table"]
+__all__ = ["branch", "is_tracing", "made", "operand", "part", "result", "table", "truth"]
 
 
 @relay
@@ -53,6 +54,15 @@ def operand(value: object, site: str) -> object:
     from oomless.child.fastforward.hidden import hidden_counters
 
     return hidden_counters.read(value, site)
+
+
+def truth(value: Any) -> object:
+    """Whether a list is empty is a test of its length."""
+    if not is_tracing() or not isinstance(value, (list, collections.deque)):
+        return value
+    from oomless.child.fastforward import scalars
+
+    return scalars.length(value)
 
 
 def made(value: Any) -> object:

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import math
+import operator
 import re
 import sys
 from collections.abc import Iterable
@@ -17,7 +19,7 @@ from oomless.child.script import syntax
 from oomless.runtime.hooks.patching import around, relay
 
 _MOST_STAGES = 64  # of a schedule, each of which is visited
-_MOST_NUMBERS = 5_000_000
+_MOST_NUMBERS, _MOST_REMEASURED = 5_000_000, 100_000
 
 
 class WatchedList(list[Any]):
@@ -76,6 +78,8 @@ class Tables:
         self._measured: dict[tuple[int, int], list[int]] = {}  # by id and length: the rows that must be run
         self._wanted: dict[tuple[int, bool], dict[Any, list[int]]] = {}  # the same by length, for the tables in use
         self._longest: dict[int, list[int]] = {}  # by length: rows that have yet to be handed out
+        self._largest: dict[int, tuple[int, set[int]]] = {}  # by a list's id: its length, and the ids of those rows
+        self._earlier: dict[int, list[Any]] = {}  # by id: the numbers that it held when it was last measured
         self._swaps: dict[int, tuple[int | None, int]] = {}  # by length: the row asked for, and the one handed out
 
     def watch(self, found: dict[int, Any], names: state.Names) -> None:
@@ -138,14 +142,31 @@ class Tables:
                 with contextlib.suppress(Exception):  # rows that cannot be compared
                     stages = [at for at in range(1, size) if rows[at] != rows[at - 1]]
                     wanted += stages if len(stages) <= _MOST_STAGES else _extremes(rows)
+                if type(rows[0]) is not tuple and size <= _MOST_REMEASURED:
+                    earlier, self._earlier[id(table)] = self._earlier.get(id(table), ()), rows
+                    is_log = (
+                        len(earlier) == size and sum(map(operator.ne, earlier, rows)) == 1
+                    )  # as of each epoch's loss
+                    wanted = [] if is_log else wanted
             self._measured[key] = self._wanted.setdefault((size, _is_of_numbers(table)), {})[key] = wanted
             if wanted and not _is_of_numbers(table):
                 self._longest[size] = sorted({*self._longest.get(size, ()), *wanted[:4]})
         return bool(self._measured[key])
 
+    def items_before_the_largest(self, table: Any, is_from_front: bool) -> float:
+        """Of a list that the loop empties."""
+        rows = list(table) if is_from_front else list(table)[::-1]
+        if len(rows) > self._largest.get(id(table), (0,))[0]:
+            sizes = lengths.stored(rows)
+            self._largest[id(table)] = (
+                len(rows),
+                {id(rows[at]) for at in ([] if sizes is None else sizes.argmax(dim=0))},
+            )
+        return next((at for at, row in enumerate(rows) if id(row) in self._largest[id(table)][1]), math.inf)
+
     def forget_order(self) -> None:
         """A list may have been shuffled since the last pass."""
-        self._measured = {key: rows for key, rows in self._measured.items() if not rows or key[1] > 100_000}
+        self._measured = {key: rows for key, rows in self._measured.items() if not rows or key[1] > _MOST_REMEASURED}
 
     def stops(self, lookups: Lookups, is_innermost: bool) -> Iterable[int]:
         """Yield in how many turns the loop comes to each row that must be run."""

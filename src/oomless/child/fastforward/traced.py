@@ -73,7 +73,7 @@ class Tape:
         self._noted: set[Hashable] = set()
         self.tests: list[Test] = []
         self.steps: list[tuple[Site, Any]] = []  # quotients, remainders and what the user's code made of them
-        self.keys: set[int] = set()  # of the small containers in reach, in which a number may be looked up
+        self.keys: set[float] = set()  # of the small containers in reach, in which a number may be looked up
         self._found: dict[Site, set[Any]] = {}  # keys, in any turn
 
     def begin(self) -> None:
@@ -145,11 +145,11 @@ class Traced:
         return hash(plain(self))
 
 
-def _keys(frame: FrameType) -> set[int]:
+def _keys(frame: FrameType) -> set[float]:
     """A dict or set that is written in place is made of the code's constants and globals."""
     written: list[Any] = [*frame.f_code.co_consts, *map(frame.f_globals.get, frame.f_code.co_names)]
     parts = (part if type(part) in (tuple, frozenset) and len(part) < 100 else [part] for part in written)
-    return tape.keys | {key for part in parts for key in part if type(key) is int}
+    return tape.keys | {key for part in parts for key in part if type(key) in (int, float)}
 
 
 class TracedInt(Traced, int):
@@ -243,7 +243,7 @@ def _method(function: Callable[..., Any], form: str, is_swapped: bool = False) -
     return method
 
 
-_STEPPING = (operator.floordiv, operator.mod, operator.rshift, operator.and_, int, round, math.floor, math.ceil)
+_STEPPING = (operator.floordiv, operator.mod, operator.rshift, operator.and_, abs, int, round, math.floor, math.ceil)
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
 _ARITHMETIC |= {"lshift": "<<", "rshift": ">>", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
