@@ -272,6 +272,83 @@ LATE_CHANGES = {
         for words in [["word"] * (TOO_LONG if at == 432 else 300) for at in range(900)]:
             step(len(words))
     """,
+    "a float on the left": """
+        for number in range(1_000_000):
+            step(TOO_LONG if 5e4 <= number < 5.1e4 and 0.5 * number > max(number - 9e9, 25_400.0) else 16)
+    """,
+    "a part of a counter's text": """
+        for number in range(200_000):
+            tag = "step%d" % number
+            step(TOO_LONG if tag[-4:] == "4321" and f"{number:07d}".startswith("005") else 16)
+    """,
+    "the methods and comparisons of arrays": """
+        import numpy
+        edges, ends = numpy.array([10_000, 10_100]), torch.tensor([10_050, 10_060])
+        for number in range(100_000):
+            step([16, TOO_LONG, 16][edges.searchsorted(number)] if (ends <= number).sum() == 1 else 16)
+    """,
+    "a fraction": """
+        from fractions import Fraction
+        for number in range(80_000):
+            step(TOO_LONG if Fraction(number, 80_000) * 8 == 3 else 16)
+    """,
+    "the seconds of a span": """
+        from datetime import datetime
+        began = datetime.now()
+        for _ in range(3_000_000):
+            step(TOO_LONG if (datetime.now() - began).seconds // 60 == 45 else 16)
+    """,
+    "a key after several others in a row": """
+        schedule = {3: 16, 4: 16, 5: 16, 6: 16, 3e4: TOO_LONG}
+        for number in range(1_000_000):
+            step(schedule.get(number, 16))
+    """,
+    "a schedule in an array, read by a helper": """
+        import numpy
+        flags = numpy.arange(200_000) == 61_234
+        def length(at):
+            return TOO_LONG if flags[at] else 16
+        for number in range(200_000):
+            step(length(number))
+    """,
+    "a schedule in a large dict": """
+        lengths = {epoch: TOO_LONG if epoch == 612 else 16 for epoch in range(1000)}
+        for epoch in range(1000):
+            for _ in range(500):
+                step(lengths[epoch])
+    """,
+    "a schedule in a DataFrame": """
+        import pandas
+        plan = pandas.DataFrame({"length": [TOO_LONG if epoch == 612 else 16 for epoch in range(1000)]})
+        for epoch in range(1000):
+            for _ in range(500):
+                step(int(plan.loc[epoch, "length"]))
+    """,
+    "a rate whose formula is lost in a library": """
+        from transformers import get_cosine_schedule_with_warmup
+        scheduler = get_cosine_schedule_with_warmup(optimizer, 0, 100_000)
+        for _ in range(100_000):
+            step(TOO_LONG if 4e-4 < scheduler.get_last_lr()[0] < 4.2e-4 else 16)
+            scheduler.step()
+    """,
+    "a file that is named by the counter": """
+        for at in range(400):
+            open(f"shard{at}.txt", "w").write("w" * (TOO_LONG if at == 271 else 16))
+        for at in range(400):
+            step(len(open(f"shard{at}.txt").read()))
+    """,
+    "a list that is emptied": """
+        todo = [torch.ones(TOO_LONG if at == 4321 else 16, dtype=torch.long) for at in range(9000)]
+        while todo:
+            step(todo.pop(0))
+    """,
+    "a row that only a later shuffle comes to": """
+        rows = [torch.ones(TOO_LONG if at == 777 else 16, dtype=torch.long) for at in range(20_000)]
+        sampler = torch.utils.data.WeightedRandomSampler(torch.ones(20_000), 200, generator=torch.manual_seed(0))
+        for epoch in range(2000):
+            for tokens in DataLoader(rows, 4, sampler=sampler, collate_fn=padded):
+                step(tokens)
+    """,
     "rows in no order": """
         rows = [torch.ones(TOO_LONG if at == 4321 else 16, dtype=torch.long) for at in range(9000)]
         order = torch.randperm(9000).tolist()
@@ -295,6 +372,8 @@ def test_one_late_step_that_differs_is_run(project, kind):
         "numpy.random.beta(2, 2) < 0.02",
         "legacy.choice([0, 1], p=[0.999, 0.001])",
         "torch.bernoulli(torch.tensor(0.001))",
+        "(torch.rand(8) < 0.0002).any()",
+        "numpy.random.default_rng().normal(size=4).max() > 3.7",
         "torch.distributions.Categorical(torch.tensor([0.999, 0.001])).sample().item()",
     ],
 )
@@ -311,6 +390,7 @@ BOUNDED = {
     "queue": ("import queue; last = queue.Queue(SIZE)", "last.full() and last.get(); last.put(piece)"),
     "window": ("last = {}", "last[number] = piece; number >= SIZE and last.pop(number - SIZE)"),
     "by a drawn length": ("masks = {}", "masks[random.randint(0, SIZE)] = piece"),
+    "lru_cache": ("import functools; kept = functools.lru_cache(SIZE)(lambda number: piece)", "kept(number)"),
     "sorted by draws": (
         "import bisect; best = []",
         "bisect.insort(best, (random.random(), piece), key=lambda pair: pair[0]); len(best) > SIZE and best.pop()",
@@ -383,9 +463,74 @@ def test_one_loop_through_sets_of_two_lengths_is_skipped_with_its_epochs(project
     assert report["steps_run"] + report["skipped"]["training steps"] == 3000 * 176
 
 
-def test_sizes_that_vary_for_no_reason_that_is_followed_are_named(project):
-    loop = "for number in range(10_000):\n    step(16 + zlib.crc32(bytes(number)) % 2000)"
-    assert project.rehearse(SETUP, "import zlib\n", loop).notes("differ in size")
+UNFOLLOWED = """
+    import hashlib
+    for number in range(10_000):
+        byte = hashlib.md5(b"%d" % number).digest()[0]
+        step({})
+"""
+
+
+def test_sizes_that_vary_for_no_reason_that_is_followed_are_run_until_their_largest_comes_back(project):
+    assert project.rehearse(SETUP, UNFOLLOWED.format("6000 + 400_000 // (byte + 1)")).failure
+    outcome = project.rehearse(SETUP, UNFOLLOWED.format("9000 + 3000 * (byte % 4)"))
+    assert outcome.notes("differ in size")
+    assert outcome.fits().report["steps_run"] < 200
+
+
+def test_dict_by_row_is_bounded_by_the_rows_and_has_them_all(project):
+    script = """
+        cache, loader = {}, DataLoader(range(4000), 8, shuffle=True)
+        for epoch in range(50):
+            for rows in loader:
+                step()
+                cache.update({row: torch.empty(1 << 14, device="cuda") for row in rows.tolist()})
+    """
+    assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx(4000 << 16, rel=0.15)
+
+
+def test_dict_by_name_has_its_true_size_afterwards(project):
+    script = """
+        import uuid
+        features, labels = {}, {}
+        for _ in range(5000):
+            step()
+            labels[name := f"{uuid.uuid4()}.png"] = 0
+            features[name] = torch.empty(1 << 10, device="cuda")
+        assert len(torch.stack(list(features.values()))) == len([labels[name] for name in features]) == 5000
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 100
+
+
+def test_listing_shows_the_checkpoints_of_skipped_epochs_unless_they_were_removed(project):
+    script = """
+        import glob
+        for epoch in range(200):
+            for _ in range(1000):
+                step()
+            torch.save(epoch, f"all{epoch:03}.pt"), torch.save(epoch, f"last{epoch:03}.pt")
+            for old in sorted(glob.glob("last*.pt"))[:-2]:
+                os.remove(old)
+        assert sorted(glob.glob("all*.pt")) == [f"all{epoch:03}.pt" for epoch in range(200)]
+        assert len(glob.glob("last*.pt")) == 2
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 60
+
+
+def test_logs_of_times_and_losses_neither_fail_nor_hold_up_the_script(project):
+    script = """
+        import datetime
+        times, losses = {}, [0.0] * 200
+        for epoch in range(200):
+            for at in range(5000):
+                step()
+                times[number := epoch * 5000 + at] = time.time()
+                if number > 100 and at % 100 == 0:
+                    print(datetime.timedelta(seconds=int((1e6 - number) * 100 / (times[number] - times[number - 100]))))
+            losses[epoch] = 0.5
+            print(losses[epoch])
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 300
 
 
 @pytest.mark.parametrize("place", ["number % 10_000", "random.randrange(10_000)"])

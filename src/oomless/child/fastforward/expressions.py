@@ -21,10 +21,11 @@ from typing import Any
 import torch
 
 from oomless.child.fastforward import extents, paths, scalars, state, traced
-from oomless.child.fastforward.tables import WatchedList
+from oomless.child.fastforward.tables import WatchedList, is_array_of_numbers, tables
 from oomless.child.fastforward.traced import TracedInt, is_live, plain, tape, unboxed
 
-_MOST_ITEMS, _MOST_KEYS = 256, 64
+_MOST_ITEMS, _MOST_KEYS, _MOST_SPARSE_KEYS = 256, 64, 1024
+_TABLES = (dict, set, frozenset, type({}.keys()))
 _NUMPY = sys.modules.get("numpy")
 _MODULES = [bisect, datetime, decimal, fractions, math, zlib, *filter(None, [_NUMPY])]
 _ASKING = (abs, bool, divmod, max, min, pow, round)  # built-in functions that leave the work to the numbers
@@ -62,6 +63,19 @@ def _is_known(value: Any) -> bool:
     return id(value) in _NAMES or _is_small(value)
 
 
+def _keys(table: Any) -> list[Any]:
+    base = next(base for base in _TABLES if issubclass(type(table), base))
+    return list(base.__iter__(table)) if base.__len__(table) <= _MOST_SPARSE_KEYS else []
+
+
+def _held(value: Any, is_attribute: bool) -> Any:
+    """Return what can be kept of an operand until its operation has run. A function may free a tensor it is given."""
+    is_table = issubclass(type(value), _TABLES)
+    if _is_known(value) or (is_attribute and (is_table or is_array_of_numbers(value))):
+        return value
+    return {key for key in _keys(value) if _is_small(key)} if is_table else _UNKNOWN
+
+
 def _frozen(value: Any) -> Any:
     """Return what stands for an operand in a forecast: nothing that a method can change, or that takes torch's time."""
     if state.is_array(value):
@@ -90,6 +104,7 @@ def _is_asked(form: str, operands: Sequence[Any]) -> bool:
 class Expressions:
     def __init__(self) -> None:
         self._derived: dict[int, tuple[Any, str, Any]] = {}  # by id: a value, its formula, and its number if it has one
+        self._found: dict[Hashable, set[Any]] = {}  # keys, by the place of their lookup
         self._turn = 0
         self._parts: dict[Hashable, Any] = {}  # results that an operation around them has yet to take
 
@@ -103,22 +118,33 @@ class Expressions:
         """`value` is `form.format(*operands)`. With a `key`, it is an operand in its turn."""
         if self._turn != tape.turn:
             self._turn, self._derived, self._parts = tape.turn, {}, {}
-        is_followed = any(is_live(each) or id(each) in self._derived for each in operands)
-        if is_followed and not is_live(value) and not _is_asked(form, operands):
-            self._note_lookup(frame, operands)
-            if value is not None and _is_small(value) and self._is_repeatable(value, form, operands):
+        if form.startswith(("{}[{}]", "{}[({},", "{}[{},")):
+            tables.note_index(*operands[:2])
+        if followed := [each for each in operands if is_live(each) or id(each) in self._derived]:
+            for table in (each for each in operands if issubclass(type(each), _TABLES)):
+                self._note_lookups(frame, table, followed)
+            is_lost = value is not None and not is_live(value) and not _is_asked(form, operands)
+            if is_lost and _is_small(value) and self._is_repeatable(value, form, operands):
                 value = self._derive(frame, value, form, operands)
         if key is not None:
-            is_table = type(value) in (dict, set, frozenset) and len(value) <= _MOST_KEYS
-            self._parts[key] = dict.fromkeys(value) if is_table else value if _is_known(value) else _UNKNOWN
+            self._parts[key] = _held(value, is_attribute=form.startswith("{}.") and "(" not in form)
         return value
 
-    def _note_lookup(self, frame: FrameType, operands: Sequence[Any]) -> None:
-        texts = [each for each in operands if type(each) is str and id(each) in self._derived]
-        for table in (each for each in operands if texts and type(each) in (dict, set, frozenset)):
-            if len(table) <= _MOST_KEYS:
-                formula = paths.checked(self._derived[id(texts[0])][1])
-                tape.note_lookup(frame, formula, texts[0], {key for key in table if type(key) is str})
+    def _note_lookups(self, frame: FrameType, table: Any, followed: list[Any]) -> None:
+        """A path that has found a key stands only for the keys that were found so far."""
+        if len(keys := _keys(table)) > _MOST_KEYS and id(table) in tables.growing:
+            return
+        keys = {plain(part) for key in keys for part in (key if type(key) is tuple else [key])}
+        for at, operand in enumerate(followed):
+            kinds, site = (str,) if type(operand) is str else (int, float), (traced.site_of(frame), at)
+            if not isinstance(operand, kinds) or not (alike := {key for key in keys if type(key) in kinds}):
+                continue
+            is_found, formula = plain(operand) in alike, self._text(operand)
+            if is_found and len(keys) > _MOST_KEYS and site not in self._found:  # rows, and no schedule
+                continue
+            found = self._found.setdefault(site, set())
+            found.update(alike & {plain(operand)})
+            tape.note(frame, paths.checked(formula), is_found, set(found) if is_found else alike)
 
     def _is_repeatable(self, value: Any, form: str, operands: Sequence[Any]) -> bool:
         """Try it with the operands that a forecast can have. Another function, or a method that changes one, fails."""

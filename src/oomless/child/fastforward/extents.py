@@ -67,6 +67,8 @@ def _add(extent: Extent, path: tuple[Any, ...], value: Any) -> None:
         is_record = len(value) <= 8  # a longer one holds rows, which count together
         if len(value) > _MOST_PARTS:
             _note(extent, path, (len(value),), "text")
+            rows = (row for row in value if type(row) in (list, str) or (state.is_array(row) and row.ndim))
+            _add(extent, (*path, "longest"), max(rows, key=len, default=None))
         for at, part in enumerate(itertools.islice(value, _MOST_PARTS)):
             _add(extent, (*path, at if is_record else "*"), part)
     elif not issubclass(kind, (type, torch.nn.Module)):

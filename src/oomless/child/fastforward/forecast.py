@@ -175,13 +175,16 @@ class Forecast:
                     continue
                 for site, formula in program.amounts:
                     amount = eval(formula, paths.FUNCTIONS | {"v": before})
-                    if amount > (outlook.records.get(site) or (max(self._quantities[site].seen),))[0]:
+                    if amount > self._record(site, outlook):
                         outlook.records[site] = amount, outlook.covered
             except Exception:  # a variable is missing, or out of range
                 continue
             values[self._blocks] += program.path.returns.get(after, 0)
             return program
         return None
+
+    def _record(self, site: Site, outlook: Outlook) -> Any:
+        return outlook.records[site][0] if site in outlook.records else max(self._quantities[site].seen)
 
     def _leap(self, cycle: list[_Program], values: Values, outlook: Outlook, most: float, steady: bool) -> bool:
         """If a cycle of paths moves each variable evenly, test its later rounds all at once."""
@@ -198,7 +201,9 @@ class Forecast:
             return False
         rounds, size = 0, 256
         while size <= _LONGEST_LEAP * 8:
-            passed = self._even_rounds(cycle, values, strides, rounds, min(size, _LONGEST_LEAP))
+            passed = self._even_rounds(
+                cycle, values, strides, range(rounds, rounds + min(size, _LONGEST_LEAP)), outlook
+            )
             rounds += passed
             size = size * 2 if passed == min(size, _LONGEST_LEAP) else 1 << 60
         # The last rounds are left to be taken one by one, which notes the landings among them.
@@ -210,18 +215,21 @@ class Forecast:
         outlook.covered += turns * rounds
         return True
 
-    def _even_rounds(self, cycle: list[_Program], values: Values, strides: Values, first: int, count: int) -> int:
+    def _even_rounds(
+        self, cycle: list[_Program], values: Values, strides: Values, span: range, outlook: Outlook
+    ) -> int:
         import numpy
 
-        rounds = numpy.arange(first, first + count)
+        rounds, count = numpy.arange(span.start, span.stop), len(span)
         with numpy.errstate(all="ignore"):
             try:
                 arrays = values | {n: values[n] + stride * rounds for n, stride in strides.items() if n in self._vector}
                 expected = {name: arrays[name] + strides.get(name, 0) for name in self.live & values.keys()}
                 ok = numpy.ones(count, dtype=bool)
                 for program in cycle:
-                    for _, formula in program.amounts:  # where one falls, it has just had its largest value
-                        ok[1:] &= numpy.diff(eval(formula, _for_arrays() | {"v": arrays}) + 0 * rounds) >= 0
+                    for site, formula in program.amounts:  # where one falls, it may just have had its largest value
+                        amounts = eval(formula, _for_arrays() | {"v": arrays}) + 0 * rounds
+                        ok[1:] &= (numpy.diff(amounts) >= 0) | (amounts[:-1] <= self._record(site, outlook))
                     ok &= program.step_arrays(arrays)
                 for name, value in expected.items():
                     ok &= abs(arrays[name] - value) <= abs(value) * 1e-12

@@ -4,9 +4,10 @@ import collections
 import contextlib
 import copy
 import itertools
+import math
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Reversible
 from dataclasses import dataclass
 from typing import Any
 
@@ -171,21 +172,40 @@ def _next_keys(keys: list[Any], count: int) -> list[Any]:
     return [f"{last[1]}{number:0{len(last[2])}}{last[3]}" for number in following] if last else list(following)
 
 
+@contextlib.contextmanager
+def spare_keys_apart() -> Iterator[None]:
+    state.SpareKey.is_apart = True
+    try:
+        yield
+    finally:
+        state.SpareKey.is_apart = False
+
+
+@spare_keys_apart()
 def name_spare_keys(container: dict[Any, Any]) -> None:
     """Once it has as many rows as there can be, later steps replace those."""
-    spares = [container.pop(key) for key in list(container) if type(key) is state.SpareKey]
+    spares = [container.pop(key) for key in list(container) if isinstance(key, state.SpareKey)]
     container.update(zip([key for key in state.range_of_keys(container) if key not in container], spares, strict=False))
 
 
-def _keys_in_no_order(container: dict[Any, Any], size: int, period: int) -> Iterator[int]:
+def _keys_in_no_order(container: dict[Any, Any], size: int, period: int) -> Iterable[Any]:
     """Only a dict that is all but full gets the keys that it lacks. Later steps would find those in any other."""
-    possible = state.range_of_keys(container)
-    lacking = (key for key in possible if key not in container)
+    possible, (key, item) = state.range_of_keys(container), next(reversed(container.items()))
     if 0 <= len(possible) - size <= 8 * period:
         name_spare_keys(container)
-        return lacking
-    holds_memory = any(tensor.is_cuda for tensor in _tensors_of(next(reversed(container.values()))))
-    return map(state.SpareKey, lacking) if holds_memory and len(possible) > size else iter(())
+        return [key for key in possible if key not in container]
+    kind = next((kind for kind in (int, str, tuple) if isinstance(key, kind)), None)
+    if kind is None or not any(tensor.is_cuda for tensor in _tensors_of(item)):
+        return ()
+    return map(type("Key", (state.SpareKey, kind), {}), itertools.repeat(key))
+
+
+def _next_times(items: Reversible[Any]) -> Iterator[float] | None:
+    """Return how they go on if they are floats that rise evenly. A script may divide by the gap between two."""
+    last = [plain(each) for each in itertools.islice(reversed(items), 3)]
+    if list(map(type, last)) != [float] * 3 or (stride := last[0] - last[1]) <= 0:
+        return None
+    return itertools.count(last[0] + stride, stride) if math.isclose(stride, last[1] - last[2], rel_tol=0.1) else None
 
 
 def shorten(container: Any, size: int, is_at_front: bool) -> None:
@@ -195,6 +215,7 @@ def shorten(container: Any, size: int, is_at_front: bool) -> None:
     container.extend(items[len(items) - size :] if is_at_front else items[:size])
 
 
+@spare_keys_apart()
 def resize(container: Any, size: int, period: int) -> set[int]:
     """Bring a container to a size by repeating its last `period` items, which takes no memory. Return their ids."""
     more = min(size - len(container), _MOST_ITEMS)
@@ -207,9 +228,9 @@ def resize(container: Any, size: int, period: int) -> set[int]:
         shorten(container, size, is_at_front=False)
     if more <= 0 or not container or isinstance(container, set):
         return set()
-    is_dict = isinstance(container, dict)
-    recent = list(itertools.islice(reversed(container.values() if is_dict else container), period))[::-1]
-    repeats = itertools.islice(itertools.cycle(recent), more)
+    items = container.values() if (is_dict := isinstance(container, dict)) else container
+    recent = list(itertools.islice(reversed(items), period))[::-1]
+    repeats = itertools.islice(_next_times(items) or itertools.cycle(recent), more)
     if not is_dict:
         container.extend(repeats)
     else:
@@ -247,6 +268,7 @@ def _tensors_of(item: Any) -> Iterator[Tensor]:
     return tensors_in([item, state.attributes(item)])
 
 
+@spare_keys_apart()
 def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tuple[int, Repeats | None]:
     """Give repeats memory of their own, the oldest first. Return how many there were, and those that are left."""
     repeats = [(key, item) for key, item in _entries(holder) if id(item) in repeated][len(repeated) :]

@@ -3,10 +3,12 @@
 import contextlib
 import copy
 import itertools
+import math
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils import data
 from torch.utils._pytree import tree_leaves
@@ -27,6 +29,7 @@ from oomless.protocol.plan import PLAN
 from oomless.runtime.hooks.patching import around, relay
 
 _MOST_ROWS = 2_000_000  # of an epoch's order that are drawn; later positions repeat these
+_WHOLE_SHARE = 0.9
 _SAMPLE_SECONDS = 1.5  # for data that could not be read to its end in any case
 
 
@@ -38,18 +41,28 @@ class Rows(Data):
         self.passes = 0
         self.long_rows: dict[Any, None] = {}  # the keys in the largest batches
         self.mixed_in: set[Any] = set()  # the phases in which those were tried together
+        self.share = 1.0  # of its rows that the latest pass has come to, where another pass would draw others
+        self.is_wanted_whole = False  # passes are skipped that would come to the rest
         self.is_exact = lengths.is_exact(dataset)
         self.stored: list[Tensor | None] = []  # once they are read
 
 
-def _is_shuffled(sampler: Any) -> bool:
-    while sampler is not None:
-        if isinstance(sampler, (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)):
-            return True
-        if isinstance(sampler, data.DistributedSampler):
-            return bool(sampler.shuffle)
+def _shuffler(sampler: Any) -> Any:
+    """Return the sampler within that draws another order for each epoch, if there is one."""
+    kinds = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
+    while sampler is not None and not isinstance(sampler, kinds):
         sampler = getattr(sampler, "batch_sampler", None) or getattr(sampler, "sampler", None)
-    return False
+    return sampler if getattr(sampler, "shuffle", True) else None
+
+
+def _longest_rows(stored: Tensor, shuffler: Any) -> list[int]:
+    """Of all that it can draw."""
+    rows = torch.arange(len(stored), device="cpu")
+    if isinstance(shuffler, data.WeightedRandomSampler):
+        rows = shuffler.weights.cpu().nonzero().flatten()
+    elif isinstance(shuffler, data.SubsetRandomSampler):
+        rows = torch.as_tensor(shuffler.indices, device="cpu")
+    return rows[stored[rows].argmax(dim=0)].tolist()
 
 
 def _spread(first: int, end: int) -> Iterator[int]:
@@ -73,7 +86,7 @@ class Feed(Source):
             self._order = list(itertools.islice(batches._sampler_iter, most))
         super().__init__(rows, len(self._order) if len(self._order) < most else _length(sampler))
         self._batches, self._dataset, self._is_batched = batches, loader.dataset, loader._auto_collation
-        self._is_shuffled = _is_shuffled(sampler)
+        self._shuffler = _shuffler(sampler)
         self._measured: dict[int, Extent] = {}
         self._largest: dict[int, Any] = {}  # batches as they were measured: a row may be cropped at random
         self._read_until = 0
@@ -102,6 +115,9 @@ class Feed(Source):
             self._note_long_rows(position)
         self._data.rows_read += len(self._rows(position)) if measured is None else 0
         self._count(extent)
+        if self._shuffler is not None and self._data.rows:
+            share = (position + 1) * len(self._rows(0)) / self._data.rows
+            self._data.share = 1 - math.exp(-share) if getattr(self._shuffler, "replacement", False) else share
         return batch
 
     def _note_long_rows(self, position: int) -> None:
@@ -159,8 +175,9 @@ class Feed(Source):
     def _extreme_rows(self) -> list[Any]:
         """Return the rows that are longest along some dimension."""
         keys, maxima, stored = list(self._data.long_rows), Maxima({}), next(iter(self._data.stored), None)
-        if stored is not None and representatives.present():  # they may fall to a rank that is left out
-            keys += stored.argmax(dim=0).tolist()
+        # They may fall to a pass that is skipped, or to a rank that is left out.
+        if stored is not None and (self._data.is_wanted_whole or representatives.present()):
+            keys += _longest_rows(stored, self._shuffler)
         for at, key in enumerate(keys):
             with contextlib.suppress(Exception):
                 maxima.add(at, extents.of(self._batches._dataset_fetcher.fetch([key] if self._is_batched else key)))
@@ -169,8 +186,11 @@ class Feed(Source):
     def _plans_a_mix(self, position: int) -> bool:
         """Another shuffle may bring the longest rows together, and a batch is padded to all of them."""
         rows = self._data
-        may_meet = (self._is_shuffled and rows.passes > 1) or representatives.present()
-        if not (may_meet and self._is_batched and rows.is_varied) or self._phase in rows.mixed_in:
+        may_meet = (self._shuffler is not None and rows.passes > 1) or representatives.present()
+        if (
+            not (may_meet and self._is_batched and (rows.is_varied or rows.is_wanted_whole))
+            or self._phase in rows.mixed_in
+        ):
             return False
         rows.mixed_in.add(self._phase)
         with rows.reading():
@@ -205,7 +225,7 @@ class Batches(Followed):
         if loader.num_workers and loader.worker_init_fn is not None and not PLAN.full:
             _start_as_worker(loader)
         batches = original(loader) if PLAN.full else dataloader._SingleProcessDataLoaderIter(alone)
-        rows = loaders.rows_of(loader.dataset)
+        loaders.passes.append(rows := loaders.rows_of(loader.dataset))
         if PLAN.full or isinstance(loader.dataset, data.IterableDataset):
             self.source: Feed | Stream = Stream(rows, batches, _length(loader))
         else:
@@ -246,6 +266,7 @@ class Loaders:
     def __init__(self) -> None:
         self.fetches = 0
         self.all_data: list[Data] = []
+        self.passes: list[Rows] = []
         self._latest: weakref.ref[Batches] | None = None
         self._rows: dict[int, Rows] = {}
 
@@ -264,6 +285,15 @@ class Loaders:
             with contextlib.suppress(TypeError):  # a list cannot say when it goes
                 weakref.finalize(dataset, self._rows.pop, key, None)
         return self._rows[key]
+
+    def needs_another_pass(self, passes: range, repeats: int) -> bool:
+        """Before so many repeats of these passes are skipped. Those would draw rows that no pass has come to."""
+        partial = [rows for rows in self.passes[passes.start : passes.stop] if rows.share < _WHOLE_SHARE]
+        partial = [rows for rows in partial if rows.share * repeats > 1 - _WHOLE_SHARE and not rows.is_wanted_whole]
+        for rows in partial:
+            rows.is_wanted_whole, rows.mixed_in = any(each is not None for each in rows.stored), set()
+            rows.is_sampled |= not rows.is_exact
+        return any(rows.is_wanted_whole for rows in partial)
 
     def row_lengths(self) -> RowLengths | None:
         """Return how the longest row of the data in use compares with the others."""

@@ -34,6 +34,7 @@ class Notes:
     span: int = 0  # the most iterations that a forecast has covered
     launches: int = field(default_factory=driver.launches)  # at the latest head
     turn_launches: int = 0
+    passes: range = range(0)  # over datasets, in its latest turn
     heads: int = 0  # of this loop and those within, since its latest
     turn_heads: int = 1
     resting_until: int = 0  # a position

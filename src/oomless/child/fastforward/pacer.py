@@ -14,6 +14,7 @@ from oomless.child.fastforward.carrying import Carrier, Debt
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.hidden import hidden_counters
+from oomless.child.fastforward.loaders import loaders
 from oomless.child.fastforward.loops import Loop, Loops
 from oomless.child.fastforward.moving import move
 from oomless.child.fastforward.notes import Notes, Place
@@ -85,6 +86,7 @@ class Pacer:
         notes.lookups.position += 1
         notes.turn_heads, notes.heads = notes.heads, 0
         notes.turn_launches, notes.launches = driver.launches() - notes.launches, driver.launches()
+        notes.passes = range(notes.passes.stop if loop.turns > 1 else len(loaders.passes), len(loaders.passes))
         lines = () if loop.cursor else tuple((id(f.f_code), f.f_lineno) for f in frames)
         head = loop.site, lines, tuple(each.cursor and each.cursor.setting for each in running)
         self.loops.forget_idle_cursors()
@@ -92,7 +94,7 @@ class Pacer:
         snapshot = recorder.snapshot(running, frames)
         arrival = recorder.end_turn(head, running, depth, snapshot, number)
         tables.running = [each.notes.lookups for each in running]
-        tables.watch(snapshot.tables, recorder.names)
+        tables.watch(snapshot, recorder.names, recorder.growing)
         # A step has to show the peak with what a jump has added.
         may_jump = self._carrier.debt is None and not hidden_counters.is_unclear_in(number)
         self._carrier.after_snapshot(running, depth, arrival, snapshot)

@@ -86,7 +86,8 @@ def _formula(name: int, changes: list[Change]) -> str | None:
     if last.before is None:
         return repr(last.after)
     strides = [change.stride for change in changes if change.direction == last.direction]
-    is_even = math.isclose(last.stride, before.stride)
+    is_smooth = last.kind is Kind.NUMBER and type(last.after) is float  # a curve is followed along its tangent
+    is_even = math.isclose(last.stride, before.stride, rel_tol=0.01 if is_smooth else 1e-9)
     if last.kind is Kind.AXIS and not (
         last.is_joined or (is_even and not last.axis and all(c.stride >= 0 for c in changes))
     ):
@@ -234,6 +235,19 @@ class Path:
         return len(rises) > 2 and len(set(rises)) == 2
 
     @property
+    def has_a_guess(self) -> bool:
+        """The user's code tests a number that moves unevenly and by no known formula, as a library's rate may."""
+        last, before = self.runs[-1], self.runs[max(len(self.runs) - 2, 0)]
+        tested = set[int]().union(*(names_in(test.formula) for test in last.tests if test.is_users))
+        pairs = (
+            (last.changes[name], before.changes[name]) for name in tested & last.changes.keys() & before.changes.keys()
+        )
+        return any(
+            now.kind is Kind.NUMBER and not now.formula and not math.isclose(now.stride, then.stride)
+            for now, then in pairs
+        )
+
+    @property
     def has_shown_its_top(self) -> bool:
         """Sizes that have a limit come back to it."""
         return self._top_runs >= _TOP_RUNS
@@ -249,7 +263,7 @@ class Path:
         tests = self.runs[-1].tests
         if self.is_local and self in self.follows:
             before = set(map(condition, self.runs[-2].tests))
-            tests = [test for test in tests if not (test.others and test.answer) or condition(test) in before]
+            tests = [t for t in tests if not (t.answer and len(t.others or ()) == 1) or condition(t) in before]
         return list(dict.fromkeys(condition(test) for test in tests if not self._is_of_a_sentinel(test)))
 
     def _is_of_a_sentinel(self, test: Test) -> bool:

@@ -8,6 +8,7 @@ from oomless.child.fastforward import extents
 from oomless.child.fastforward.carrying import Carrier
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Forecast, Landing, Outlook
+from oomless.child.fastforward.loaders import loaders
 from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Path, Values
 from oomless.child.fastforward.recorder import Recorder
@@ -19,7 +20,7 @@ from oomless.child.tracking.tracker import allocator
 from oomless.protocol.channel import channel
 
 _CHEAP_LAUNCHES = 3000  # in an epoch
-_CHECKS, _DRIFTING_CHECKS = 4, 12  # evenly spaced landings
+_CHECKS, _DRIFTING_CHECKS, _GUESSING_CHECKS = 4, 12, 16  # evenly spaced landings
 _ENDLESS_STREAM = 2_100_000  # batches that one jump takes from a stream whose end is not known
 _STREAM_REACH = 500  # times what has been taken of it, so that a short stream gets no long forecasts
 _LEAST_SECONDS, _MOST_SECONDS = 0.08, 5.0  # of one forecast
@@ -81,6 +82,8 @@ class Planner:
         if is_worthwhile and self._bound_by_data(place, sources, outlook.landings[-1], bounds):
             outlook = forecast.run(place.values, bounds, most, steady)
         landing = self._land(place, outlook, self._lead(place, outlook, forecast, is_growing), crest)
+        if landing is not None and loaders.needs_another_pass(notes.passes, landing.iterations):
+            return None
         if was_slow:  # one that looks far beyond the jump is time lost
             factor = 4 if landing and landing.iterations * 8 > foreseen else 0.25
             self._seconds = min(max(self._seconds * factor, _LEAST_SECONDS), _MOST_SECONDS)
@@ -110,6 +113,8 @@ class Planner:
             draws.force(outlook.draws, 1)
             return None
         draws.force(outlook.draws, outlook.covered - landing.iterations + 1)
+        if any(path.has_a_guess for path in outlook.last_turns):  # its first move after a jump only mends the guess
+            notes.resting_until = notes.lookups.position + landing.iterations + 3
         if crest == outlook.covered <= landing.iterations + lead:
             notes.resting_until = notes.lookups.position + crest + 1
         return landing
@@ -141,6 +146,8 @@ class Planner:
         notes.span = max(notes.span, outlook.covered)
         is_drifting = any(path.is_drifting for path in outlook.last_turns)
         limits: list[float] = [turn + 1 for _, turn in outlook.records.values()]
+        if any(path.has_a_guess for path in outlook.last_turns):
+            limits.append(notes.span // _GUESSING_CHECKS + 3)
         if is_drifting and not is_growing:
             limits.append(notes.span // _DRIFTING_CHECKS + 2)
         elif place.depth == 0 and (not place.loop.is_over_epochs or notes.turn_launches < _CHEAP_LAUNCHES):

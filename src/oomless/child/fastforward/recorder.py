@@ -309,7 +309,6 @@ class Recorder:
 
     def begin_turn(self, head: Hashable, running: list[Loop], snapshot: Snapshot) -> None:
         tape.begin()
-        tape.keys = snapshot.keys
         scalars.begin_turn()
         draws.begin_turn()
         values, limits, self._countdowns = self.values(snapshot), {}, {}

@@ -84,12 +84,6 @@ class _Rewriter(ast.NodeTransformer):
             node.args[0] = ast.copy_location(ast.ListComp(items.elt, items.generators), items)  # which is within reach
         return through("made", node, at=node) if name in _MAKERS else node
 
-    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        self.generic_visit(node)
-        if self._depth and isinstance(node.ctx, ast.Load) and isinstance(node.slice, (ast.Name, ast.BinOp)):
-            node.value = through("table", node.value, at=node.value)
-        return node
-
     def _watched_test(self, test: ast.expr) -> ast.expr:
         if not self._depth:
             return test

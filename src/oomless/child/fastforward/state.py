@@ -162,10 +162,16 @@ def inner_iterators(iterator: Any) -> list[Any]:
     return [part for part in parts if hasattr(type(part), "__next__")]
 
 
-class SpareKey(int):
-    """Of a row that a skipped step would have put into a dict. Which row is not known, so no later step finds it."""
+class SpareKey:
+    """Stands in a dict for a key that a skipped step would have added. Elsewhere it is the real key that it copies."""
 
-    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+    is_apart = False  # while we use it
+
+    def __hash__(self) -> int:
+        return id(self) if SpareKey.is_apart else super().__hash__()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self).__bases__[1], (type(self).__bases__[1](self),)
 
 
 def range_of_keys(container: dict[Any, Any]) -> range:
@@ -214,7 +220,6 @@ class Snapshot:
         self.followed: dict[int, Followed] = {}
         self.tables: dict[int, Any] = {}  # lists and the like, in which a loop may look its batches up
         self.dictionaries: list[dict[Any, Any]] = []  # too large to look into
-        self.keys: set[float] = set()
         self.cache_room = 0  # entries that the small caches of `lru_cache` can still take
         self.flags: Flags = {}
         self._names, self._growing, self._stand_ins = names, growing, stand_ins
@@ -339,8 +344,6 @@ class Snapshot:
                 self.readings[filled] = Reading(Kind.LENGTH, len(slots := Slots(container)), None, slots, most=size)
         if name in self._growing and not (base is dict and size <= _MOST_NAMES):
             return
-        if size <= _MOST_ITEMS and base in (dict, set, frozenset):
-            self.keys.update([key for key in base.__iter__(container) if type(key) in (int, float)])
         if base in (list, tuple):
             if size > 8 and not (place and type(place.holder) is dict and "_modules" in place.holder):
                 self.tables[name] = container
@@ -354,10 +357,10 @@ class Snapshot:
     def _whole_keys(self, name: int, container: dict[Any, Any]) -> None:
         """Keys that rise may be a window on the steps. Those in no order, as of rows, end with their range."""
         newest = [plain(key) for key in itertools.islice(reversed(dict.keys(container)), 8)]
-        if any(type(key) not in (int, SpareKey) for key in newest):
+        if any(type(key) is not int and not issubclass(type(key), SpareKey) for key in newest):
             return
-        if SpareKey in map(type, newest):
-            self.readings[name].most = len(range_of_keys(container))
+        if any(type(key) is not int for key in newest):
+            self.readings[name].most = len(range_of_keys(container)) if isinstance(newest[0], int) else None
         elif newest == sorted(newest, reverse=True):
             self.readings[self._names.of(name, ("newest",))] = Reading(Kind.KEY, newest[0], subject=container)
         elif name in self._growing and newest != sorted(newest):

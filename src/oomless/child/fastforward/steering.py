@@ -13,7 +13,7 @@ from oomless.child.fastforward.traced import tape
 from oomless.child.script import user_code
 from oomless.runtime.hooks.patching import relay, tracing
 
-__all__ = ["branch", "is_tracing", "made", "operand", "part", "result", "table", "truth"]
+__all__ = ["branch", "is_tracing", "made", "operand", "part", "result", "truth"]
 
 
 @relay
@@ -37,14 +37,6 @@ def part(key: Hashable) -> object:
     from oomless.child.fastforward.expressions import expressions
 
     return expressions.part(key)
-
-
-def table(value: object) -> object:
-    if not is_tracing():
-        return value
-    from oomless.child.fastforward import tables
-
-    return tables.watched(value)
 
 
 @relay

@@ -14,7 +14,7 @@ import torch
 
 from oomless.child.fastforward import lengths, state
 from oomless.child.fastforward.draws import draws
-from oomless.child.fastforward.traced import plain, tape
+from oomless.child.fastforward.traced import is_live, plain, tape, unboxed
 from oomless.child.script import syntax
 from oomless.runtime.hooks.patching import around, relay
 
@@ -33,24 +33,26 @@ class WatchedList(list[Any]):
         return list, (), None, iter(self)
 
 
-@dataclass
-class _WatchedArray:
-    array: Any
-
-    @relay
-    def __getitem__(self, index: Any) -> Any:
-        return self.array[tables.look_up(self.array, index)]
-
-
-def watched(value: Any) -> Any:
-    """Return what the user's loop is to index in its place. An array may hold sizes, offsets, flags or draws."""
-    is_row = state.is_array(value) and value.ndim == 1 and not getattr(value, "is_cuda", False)
-    is_numeric = is_row and re.search("int|bool|float", str(value.dtype)) and not getattr(value, "requires_grad", False)
-    return _WatchedArray(value) if is_numeric and len(value) <= _MOST_NUMBERS else value
+def is_array_of_numbers(value: Any) -> bool:
+    """It may hold sizes, offsets, flags or draws."""
+    if not state.is_array(value) or getattr(value, "is_cuda", False) or getattr(value, "is_nested", False):
+        return False
+    is_narrow = value.ndim == 1 or (value.ndim == 2 and value.shape[1] <= 8)
+    return bool(is_narrow and re.search("int|bool|float", str(value.dtype)) and len(value) <= _MOST_NUMBERS)
 
 
 def _is_of_numbers(table: Any) -> bool:
-    return state.is_array(table) or (isinstance(table, list) and type(list.__getitem__(table, 0)) in (bool, int, float))
+    if isinstance(table, list):
+        return type(list.__getitem__(table, 0)) in (bool, int, float)
+    return state.is_array(table) or type(table) is dict
+
+
+def _rows(table: Any) -> Any:
+    if type(table) is dict:
+        return [table.get(key) for key in range(len(table))]
+    if state.is_array(table):
+        return table.tolist() if table.ndim == 1 else list(map(tuple, table.tolist()))
+    return list.copy(table) if isinstance(table, list) else table
 
 
 def _extremes(rows: list[Any]) -> list[int]:
@@ -73,6 +75,7 @@ class Tables:
 
     def __init__(self) -> None:
         self.running: list[Lookups] = []
+        self.growing: set[int] = set()  # the ids of containers that the steps add to
         self._candidates: set[int] = set()
         self._patched: set[type] = set()
         self._measured: dict[tuple[int, int], list[int]] = {}  # by id and length: the rows that must be run
@@ -82,7 +85,11 @@ class Tables:
         self._earlier: dict[int, list[Any]] = {}  # by id: the numbers that it held when it was last measured
         self._swaps: dict[int, tuple[int | None, int]] = {}  # by length: the row asked for, and the one handed out
 
-    def watch(self, found: dict[int, Any], names: state.Names) -> None:
+    def watch(self, snapshot: state.Snapshot, names: state.Names, growing: set[int]) -> None:
+        found, self.growing = (
+            snapshot.tables,
+            {id(snapshot.readings[n].subject) for n in growing & snapshot.readings.keys()},
+        )
         self._swaps = {size: swap for size, swap in self._swaps.items() if swap[0] is None}
         candidates, self._candidates = self._candidates, set(map(id, found.values()))
         for name, table in found.items():
@@ -106,10 +113,21 @@ class Tables:
             self._patched.add(kind)
             around(kind, "__getitem__")(lambda original, own, at: original(own, self.look_up(table_of(own), at)))
 
+    def note_index(self, table: Any, index: Any) -> None:
+        """For the tables that take no patch."""
+        is_schedule = type(table) is dict and isinstance(index, int) and type(table.get(0)) in (bool, int, float)
+        may_move = is_live(index) or (
+            id(table) in self._candidates and type(row := plain(unboxed(index))) is int and row > 0
+        )
+        if may_move and (is_schedule or is_array_of_numbers(table)):
+            self.look_up(table, index)
+
     def look_up(self, table: Any, index: Any) -> Any:
         """Note an index, and return the one to use."""
-        if torch.compiler.is_compiling() or not draws.is_wanted:
+        if torch.compiler.is_compiling() or not draws.is_wanted or id(table) in self.growing:
             return index
+        if type(index) is tuple and index:  # a row and a column
+            return self.look_up(table, index[0]), *index[1:]
         first = index.start if type(index) is slice else index
         if ((state.is_array(first) and first.ndim == 1) or type(first) is list) and len(first):
             first = first[0]
@@ -132,36 +150,36 @@ class Tables:
             return given if first is index else [given, *map(int, index[1:])]
 
     def _study(self, table: Any, size: int) -> bool:
-        is_list = isinstance(table, list) or state.is_array(table)
+        is_list = isinstance(table, list) or _is_of_numbers(table)
         key = (id(table) if is_list else hash((type(table), str(state.attributes(table).get("_name")))), size)
         if key not in self._measured:
-            rows = table.tolist() if state.is_array(table) else list.copy(table) if is_list else table
-            sizes, is_numbers = lengths.stored(rows), is_list and type(rows[0]) in (bool, int, float, tuple)
+            rows = _rows(table)
+            sizes = lengths.stored(rows)
             wanted = [] if sizes is None else sorted(set(sizes.argmax(dim=0).tolist()))
-            if is_numbers and not state.is_array(next(iter(rows[0]), None) if type(rows[0]) is tuple else None):
+            first = rows[0] if is_list else None
+            if type(first) in (bool, int, float) or (type(first) is tuple and not any(map(state.is_array, first[:1]))):
                 with contextlib.suppress(Exception):  # rows that cannot be compared
                     stages = [at for at in range(1, size) if rows[at] != rows[at - 1]]
                     wanted += stages if len(stages) <= _MOST_STAGES else _extremes(rows)
-                if type(rows[0]) is not tuple and size <= _MOST_REMEASURED:
-                    earlier, self._earlier[id(table)] = self._earlier.get(id(table), ()), rows
-                    is_log = (
-                        len(earlier) == size and sum(map(operator.ne, earlier, rows)) == 1
-                    )  # as of each epoch's loss
-                    wanted = [] if is_log else wanted
+                    wanted = [] if self._is_a_log(table, rows) else wanted
             self._measured[key] = self._wanted.setdefault((size, _is_of_numbers(table)), {})[key] = wanted
             if wanted and not _is_of_numbers(table):
                 self._longest[size] = sorted({*self._longest.get(size, ()), *wanted[:4]})
         return bool(self._measured[key])
 
+    def _is_a_log(self, table: Any, rows: list[Any]) -> bool:
+        """One row has changed since it was last measured, as when each epoch writes its loss."""
+        if not _is_of_numbers(table) or len(rows) > _MOST_REMEASURED:
+            return False
+        earlier, self._earlier[id(table)] = self._earlier.get(id(table), []), rows
+        return len(earlier) == len(rows) and sum(map(operator.ne, earlier, rows)) == 1
+
     def items_before_the_largest(self, table: Any, is_from_front: bool) -> float:
         """Of a list that the loop empties."""
         rows = list(table) if is_from_front else list(table)[::-1]
         if len(rows) > self._largest.get(id(table), (0,))[0]:
-            sizes = lengths.stored(rows)
-            self._largest[id(table)] = (
-                len(rows),
-                {id(rows[at]) for at in ([] if sizes is None else sizes.argmax(dim=0))},
-            )
+            places = [] if (sizes := lengths.stored(rows)) is None else sizes.argmax(dim=0)
+            self._largest[id(table)] = len(rows), {id(rows[at]) for at in places}
         return next((at for at, row in enumerate(rows) if id(row) in self._largest[id(table)][1]), math.inf)
 
     def forget_order(self) -> None:

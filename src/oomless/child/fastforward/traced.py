@@ -73,8 +73,6 @@ class Tape:
         self._noted: set[Hashable] = set()
         self.tests: list[Test] = []
         self.steps: list[tuple[Site, Any]] = []  # quotients, remainders and what the user's code made of them
-        self.keys: set[float] = set()  # of the small containers in reach, in which a number may be looked up
-        self._found: dict[Site, set[Any]] = {}  # keys, in any turn
 
     def begin(self) -> None:
         self._turns += 1
@@ -107,12 +105,6 @@ class Tape:
             self._noted.add(key)
             self.tests.append(test)
 
-    def note_lookup(self, frame: FrameType, formula: str, key: Any, keys: set[Any]) -> None:
-        """A path that has found a key stands only for those that were found so far."""
-        found = self._found.setdefault(site_of(frame), set())
-        found.update(keys & {key})
-        self.note(frame, formula, key in keys, set(found) if key in keys else keys)
-
 
 tape = Tape()
 
@@ -138,18 +130,8 @@ class Traced:
         return self
 
     def __hash__(self) -> int:
-        frame = sys._getframe(1)
-        self.looked_up_at = site_of(frame)
-        if self.turn == tape.turn and user_code.is_users(frame):
-            tape.note_lookup(frame, self.formula, plain(self), _keys(frame))
+        self.looked_up_at = site_of(sys._getframe(1))
         return hash(plain(self))
-
-
-def _keys(frame: FrameType) -> set[float]:
-    """A dict or set that is written in place is made of the code's constants and globals."""
-    written: list[Any] = [*frame.f_code.co_consts, *map(frame.f_globals.get, frame.f_code.co_names)]
-    parts = (part if type(part) in (tuple, frozenset) and len(part) < 100 else [part] for part in written)
-    return tape.keys | {key for part in parts for key in part if type(key) in (int, float)}
 
 
 class TracedInt(Traced, int):
