@@ -349,6 +349,34 @@ LATE_CHANGES = {
             for tokens in DataLoader(rows, 4, sampler=sampler, collate_fn=padded):
                 step(tokens)
     """,
+    "a length in a record": """
+        for row in [{"name": "clip", "frames": TOO_LONG if at == 4321 else 16} for at in range(9000)]:
+            step(row["frames"])
+    """,
+    "a setting in a long sweep": """
+        for trial in [{"seed": at, "size": "large" if at == 177 else "small"} for at in range(300)]:
+            for _ in range(500):
+                step(TOO_LONG if trial["size"] == "large" else 16)
+    """,
+    "a schedule that is zipped with a loader": """
+        lengths = [TOO_LONG if at == 4321 else 16 for at in range(9000)]
+        for length, _ in zip(lengths, DataLoader(range(9000))):
+            step(length)
+    """,
+    "a loop over evenly spaced floats": """
+        import numpy
+        for share in numpy.linspace(0, 1, 100_000):
+            step(TOO_LONG if 0.3 < share < 0.31 else 16)
+    """,
+    **{
+        f"a mix of tasks by {pick}": f"""
+            rows = [torch.ones(TOO_LONG if at == 4321 else 16, dtype=torch.long) for at in range(9000)]
+            tasks = [iter(DataLoader(part, collate_fn=padded)) for part in (rows[:1] * 20_000, rows)]
+            for number in range(20_000):
+                step(next(tasks[{pick}]))
+        """
+        for pick in ("random.choice([0, 0, 1])", "[0, 0, 1][number % 3]")
+    },
     "rows in no order": """
         rows = [torch.ones(TOO_LONG if at == 4321 else 16, dtype=torch.long) for at in range(9000)]
         order = torch.randperm(9000).tolist()

@@ -6,13 +6,14 @@ A distribution is known only by samples from a generator of ours, so all are fol
 import contextlib
 import functools
 import itertools
+import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from oomless.child.fastforward.traced import Site, site_of, tape, traced
+from oomless.child.fastforward.traced import Site, conclude, site_of, tape, traced
 from oomless.child.script import user_code
 from oomless.common.user_code import is_ours
 
@@ -24,6 +25,7 @@ _MOST_VALUES, _MOST_OPTIONS = 8, 32  # of a number and of a choice, each of whic
 _MOST_TRACED = 4  # in one turn; each can double the number of paths
 _MOST_ERRATIC = 4  # turns
 _MOST_FORCED = 256  # at one place in one turn: the script may draw until it gets another value
+_generator = random.Random(0)
 
 
 @dataclass
@@ -61,9 +63,11 @@ class Draws:
         self._forced: dict[Site, Iterator[Any]] = {}  # in this turn
         self._traced = 0  # in this turn
         self._draws: dict[Site, _Draw] = {}
-        self._is_left_alone = False
+        self._is_left_alone = self._traces_choices = False
 
-    def begin_turn(self) -> None:
+    def begin_turn(self, traces_choices: bool) -> None:
+        """A choice is traced only where it may pick a loader, since a forecast then has to draw it for each step."""
+        self._traces_choices = traces_choices
         self.values, self._forced, self._traced = {}, {}, 0
 
     @contextlib.contextmanager
@@ -92,9 +96,9 @@ class Draws:
                 draw.heaviest = work_bytes, self.values[draw.name]
 
     def repeat_heaviest(self) -> None:
-        """More is kept on the card than when that was run. It comes in the turn before a stop, and at the stop."""
+        """More is kept on the card than when that was run. It comes in the turns before a stop, and at the stop."""
         for draw in self._draws.values():
-            draw.waiting = draw.waiting or [draw.heaviest[1]] * 2
+            draw.waiting = draw.waiting or [draw.heaviest[1]] * 3
 
     def count_erratic(self, names: set[int]) -> bool:
         """Return whether one of them is no longer traced from now on."""
@@ -153,6 +157,10 @@ class Draws:
             return possible if len(possible) <= _MOST_OPTIONS else possible[:1]
 
         draw, at = self._hand_out(at, [len(options)], extremes)
+        if draw.name not in self.values and self._traces_choices and len(options) <= _MOST_VALUES:
+            shares = None if weights is None else list(map(float, weights))
+            draw.sample = lambda count: _generator.choices(range(len(options)), shares, k=count)
+            conclude(caller(), int(at), f"v[{draw.name}]", [], is_stepping=True)
         self.values.setdefault(draw.name, at)
         return int(at)
 

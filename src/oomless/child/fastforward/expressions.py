@@ -25,19 +25,18 @@ from oomless.child.fastforward.tables import WatchedList, is_array_of_numbers, t
 from oomless.child.fastforward.traced import TracedInt, is_live, plain, tape, unboxed
 
 _MOST_ITEMS, _MOST_KEYS, _MOST_SPARSE_KEYS = 256, 64, 1024
-_TABLES = (dict, set, frozenset, type({}.keys()))
+_TABLES: tuple[Any, ...] = (dict, set, frozenset, type({}.keys()))
 _NUMPY = sys.modules.get("numpy")
-_MODULES = [bisect, datetime, decimal, fractions, math, zlib, *filter(None, [_NUMPY])]
-_ASKING = (abs, bool, divmod, max, min, pow, round)  # built-in functions that leave the work to the numbers
+_MODULES: list[Any] = [bisect, datetime, decimal, fractions, math, zlib, *filter(None, [_NUMPY])]
+_ASKING: tuple[Any, ...] = (abs, bool, divmod, max, min, pow, round)  # they leave the work to the numbers
 _NAMES = {
     id(member): f"{module.__name__}.{name}"
     for module in _MODULES
     for name, member in vars(module).items()
     if callable(member)
 }
-_NAMES |= {
-    id(each): each.__name__ for each in (*_MODULES, *_ASKING, bin, float, format, hash, hex, int, len, repr, str)
-}
+_BUILT_IN: tuple[Any, ...] = (*_ASKING, bin, float, format, hash, hex, int, len, repr, str)
+_NAMES |= {id(each): each.__name__ for each in (*_MODULES, *_BUILT_IN)}
 _NAMES[id(scalars.length)] = "len"
 _VALUES = (int, float, bool, type(None), range, datetime.timedelta, decimal.Decimal, fractions.Fraction)
 _UNKNOWN = object()
@@ -132,9 +131,9 @@ class Expressions:
 
     def _note_lookups(self, frame: FrameType, table: Any, followed: list[Any]) -> None:
         """A path that has found a key stands only for the keys that were found so far."""
-        if len(keys := _keys(table)) > _MOST_KEYS and id(table) in tables.growing:
+        if len(whole := _keys(table)) > _MOST_KEYS and id(table) in tables.growing:
             return
-        keys = {plain(part) for key in keys for part in (key if type(key) is tuple else [key])}
+        keys = {plain(part) for key in whole for part in (key if type(key) is tuple else [key])}
         for at, operand in enumerate(followed):
             kinds, site = (str,) if type(operand) is str else (int, float), (traced.site_of(frame), at)
             if not isinstance(operand, kinds) or not (alike := {key for key in keys if type(key) in kinds}):

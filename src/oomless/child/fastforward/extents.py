@@ -6,15 +6,17 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from oomless.child.fastforward import state
+from oomless.child.fastforward.traced import unboxed
 from oomless.child.script import syntax, user_code
 
 Extent = dict[Hashable, int]  # by the array's place in the batch, and what is measured
+_SCALARS, _LISTS = (int, float, bool, bytes, type(None)), (list, tuple, collections.deque)
 _MOST_PARTS = 256
 _DEEPEST = 5
 _LONGEST_PATH = 400
@@ -24,9 +26,13 @@ CONTENTS = "contents"  # a size that lies in an array's values
 dictionaries: list[dict[Any, Any]] = []  # while data is read ahead: the large ones in reach, of which it may hold keys
 
 
-def of(value: Any) -> Extent:
+def of(value: Any, settings: dict[Any, Any] | None = None) -> Extent:
+    """`settings` is given the numbers and texts in it, by their place."""
     extent: Extent = {}
-    _add(extent, (), value)
+    for path, part in _parts((), value):
+        if type(plain := unboxed(part)) in (bool, int, float, str) and settings is not None:
+            settings[path] = plain
+        _add(extent, path, part)
     return extent
 
 
@@ -39,50 +45,70 @@ def _note(extent: Extent, path: tuple[Any, ...], shape: tuple[int, ...], how: st
         extent[path, "square"] = extent.get((path, "square"), 0) + elements * shape[1]
 
 
-def _add(extent: Extent, path: tuple[Any, ...], value: Any) -> None:
+def _parts(path: tuple[Any, ...], value: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yield a value and all that it holds, each with its place."""
+    yield path, value
+    if len(path) <= _DEEPEST and type(value) not in _SCALARS:
+        for key, part in itertools.islice(_held_in(value), _MOST_PARTS + 1):
+            yield from _parts((*path, key), part)
+
+
+def _held_in(value: Any) -> Iterable[tuple[Any, Any]]:
     kind = type(value)
     if state.is_array(value):
-        if not getattr(value, "is_nested", False) and value.ndim:
-            _note(extent, path, tuple(value.shape), "padded" if _is_padded(value) else "full")
-            if value.dtype == object:
-                _add(extent, (*path, "*"), value.ravel()[:_MOST_PARTS].tolist())
-            elif (lengths := lengths_in(value)) is not None:
-                extent[path, CONTENTS] = max(extent.get((path, CONTENTS), 0), int(lengths.max()))
+        is_of_objects = not issubclass(kind, torch.Tensor) and value.dtype == object
+        return [("*", value.ravel()[:_MOST_PARTS].tolist())] if is_of_objects else ()
+    if kind is str:
+        return [(id(table), dict.get(table, value)) for table in dictionaries]
+    if kind.__module__.startswith("pandas") and kind.__name__ in ("DataFrame", "Series"):
+        return [("values", value.to_numpy())]
+    if kind.__module__.startswith("pathlib"):
+        return [("name", str(value))]
+    if issubclass(kind, _LISTS):
+        if _is_row(value) or len(value) <= 8:  # a record. A longer one holds rows, which count together.
+            return () if _is_row(value) else enumerate(value)
+        rest = (row for row in itertools.islice(value, _MOST_PARTS, None) if _has_length(row))
+        return zip(itertools.repeat("*"), itertools.chain([max(rest, key=len, default=None)], value))
+    if issubclass(kind, (type, torch.nn.Module)) or _is_image(kind):
+        return ()
+    parts = dict.items(value) if issubclass(kind, dict) else state.fields(value).items()
+    return (part for part in parts if part[0] != "_encodings")
+
+
+def _has_length(row: Any) -> bool:
+    return type(row) in (list, str) or (state.is_array(row) and bool(row.ndim) and not getattr(row, "is_nested", False))
+
+
+def _is_row(items: Any) -> bool:
+    return bool(items) and type(items[0]) in (int, float) and (isinstance(items, list) or len(items) > 8)
+
+
+def _is_image(kind: type) -> bool:
+    return kind.__module__.startswith("PIL.") and hasattr(kind, "getbands")
+
+
+def _add(extent: Extent, path: tuple[Any, ...], value: Any) -> None:
+    kind = type(value)
+    if state.is_array(value) and not getattr(value, "is_nested", False) and value.ndim:
+        _note(extent, path, tuple(value.shape), "padded" if _is_padded(value) else "full")
+        if (lengths := lengths_in(value)) is not None:
+            extent[path, CONTENTS] = max(extent.get((path, CONTENTS), 0), int(lengths.max()))
     elif kind in (str, bytes):
         _note(extent, path, ((kind is str and file_bytes(value)) or len(value),), "text")
-        for table in dictionaries if len(path) < _DEEPEST else ():
-            _add(extent, (*path, id(table)), dict.get(table, value))
-    elif kind.__module__.startswith("pandas") and kind.__name__ in ("DataFrame", "Series"):
-        _add(extent, path, value.to_numpy())
-    elif issubclass(kind, os.PathLike) and kind.__module__.startswith("pathlib"):
-        _add(extent, path, str(value))
-    elif kind.__module__.startswith("PIL.") and hasattr(kind, "getbands"):
+    elif _is_image(kind):
         _note(extent, path, value.size, "full")
-    elif kind in (int, float, bool, type(None)) or len(path) > _DEEPEST:
-        return
-    elif issubclass(kind, (list, tuple, collections.deque)):
-        if value and type(value[0]) in (int, float) and (issubclass(kind, list) or len(value) > 8):
-            _note(extent, path, (len(value),), "full")
-            return
-        is_record = len(value) <= 8  # a longer one holds rows, which count together
-        if len(value) > _MOST_PARTS:
-            _note(extent, path, (len(value),), "text")
-            rows = (row for row in value if type(row) in (list, str) or (state.is_array(row) and row.ndim))
-            _add(extent, (*path, "longest"), max(rows, key=len, default=None))
-        for at, part in enumerate(itertools.islice(value, _MOST_PARTS)):
-            _add(extent, (*path, at if is_record else "*"), part)
-    elif not issubclass(kind, (type, torch.nn.Module)):
-        parts = dict.items(value) if issubclass(kind, dict) else state.fields(value).items()
-        for key, part in itertools.islice(parts, _MOST_PARTS):
-            if key != "_encodings":
-                _add(extent, (*path, key), part)
+    elif issubclass(kind, _LISTS) and (_is_row(value) or len(value) > _MOST_PARTS):
+        _note(extent, path, (len(value),), "full" if _is_row(value) else "text")
+
+
+def _is_of_whole_numbers(array: Any) -> bool:
+    is_plain = type(array) is torch.Tensor and array.is_cpu and array.layout is torch.strided and array.numel() > 0
+    return is_plain and array.dtype in (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def lengths_in(array: Any) -> Any:
     """Return what a step may cut each row to: a whole number of its own, or how much of it is no padding."""
-    if type(array) is not torch.Tensor or not array.is_cpu or array.layout is not torch.strided or not array.numel():
-        return None
-    if array.dtype not in (torch.bool, torch.uint8, torch.int32, torch.int64) or array.ndim not in (1, 2):
+    if not _is_of_whole_numbers(array) or array.ndim not in (1, 2):
         return None
     if array.ndim == 1:
         return array
@@ -105,9 +131,7 @@ def file_bytes(name: str) -> int:
 
 def _is_padded(array: Any) -> bool:
     """Return whether this may be a mask with padding, which can lead to another attention kernel than a full one."""
-    if type(array) is not torch.Tensor or array.ndim != 2 or not array.is_cpu or array.is_floating_point():
-        return False
-    if array.layout is not torch.strided or not array.numel():
+    if not _is_of_whole_numbers(array) or array.ndim != 2:
         return False
     return bool(array[:, 0].count_nonzero() != array[:, -1].count_nonzero())
 

@@ -28,6 +28,7 @@ class Landing:
 class Outlook:
     landings: collections.deque[Landing] = field(default_factory=lambda: collections.deque(maxlen=4))  # the last ones
     covered: int = 0  # iterations
+    heads: int = 0  # of this loop and of those within
     crest: int = 0  # the last of them with the most blocks in use
     is_at_end: bool = False  # of the loop
     last_turns: dict[Path, int] = field(default_factory=dict)  # the last iteration in which each path is taken
@@ -64,7 +65,8 @@ class _Program:
         self.letter = ""
         choices = {site: formula for site, formula in sizes.items() if quantities[site].is_choice}
         self.amounts = [(s, paths.compiled(f)) for s, f in sizes.items() if s not in choices]
-        self._tests = [*path.conditions, *(f"among({f}, {quantities[s].seen!r})" for s, f in choices.items())]
+        seen = {site: path.seen[site] if path.has_siblings else quantities[site].seen for site in choices}
+        self._tests = [*path.conditions, *(f"among({formula}, {seen[site]!r})" for site, formula in choices.items())]
         self.formulas = _followed(path, live)
         self._tests += [
             f"({self.formulas[name]}) <= {most!r}" for name, most in bounds.items() if name in self.formulas
@@ -146,6 +148,7 @@ class Forecast:
                 break
             path, head = program.path, program.path.target
             outlook.last_turns[path] = outlook.covered
+            outlook.heads += 1
             outlook.covered += path.ends_turn_of == depth
             if path is self._arrival:
                 if steady and values[self._blocks] > start[self._blocks]:
@@ -213,6 +216,7 @@ class Forecast:
             return False
         values.update({name: values[name] + stride * rounds for name, stride in strides.items()})
         outlook.covered += turns * rounds
+        outlook.heads += len(cycle) * rounds
         return True
 
     def _even_rounds(

@@ -220,9 +220,9 @@ def resize(container: Any, size: int, period: int) -> set[int]:
     """Bring a container to a size by repeating its last `period` items, which takes no memory. Return their ids."""
     more = min(size - len(container), _MOST_ITEMS)
     if isinstance(container, state.Slots):
-        items = container.whole[: len(container)]
-        repeated = resize(items, max(size, len(items)), period)
-        container.whole[: len(items)] = items
+        filled = container.whole[: len(container)]
+        repeated = resize(filled, max(size, len(filled)), period)
+        container.whole[: len(filled)] = filled
         return repeated
     if more < 0 and isinstance(container, (list, collections.deque)):
         shorten(container, size, is_at_front=False)

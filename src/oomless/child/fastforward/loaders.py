@@ -62,7 +62,7 @@ def _longest_rows(stored: Tensor, shuffler: Any) -> list[int]:
         rows = shuffler.weights.cpu().nonzero().flatten()
     elif isinstance(shuffler, data.SubsetRandomSampler):
         rows = torch.as_tensor(shuffler.indices, device="cpu")
-    return rows[stored[rows].argmax(dim=0)].tolist()
+    return list(map(int, rows[stored[rows].argmax(dim=0)]))
 
 
 def _spread(first: int, end: int) -> Iterator[int]:

@@ -1,7 +1,9 @@
 """Find the loops around each use of the card, and be told whenever one of them comes to its head."""
 
+import collections
 import inspect
 import itertools
+import math
 import operator
 import sys
 import types
@@ -14,13 +16,15 @@ from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.loaders import Batches, loaders
 from oomless.child.fastforward.sources import UNKNOWN_TOTAL, Data, Stream
 from oomless.child.fastforward.state import Followed
-from oomless.child.fastforward.traced import is_bystander, plain
+from oomless.child.fastforward.tables import tables
+from oomless.child.fastforward.traced import conclude, is_bystander, is_live, plain, unboxed
 from oomless.child.script import syntax, user_code
 from oomless.child.tracking.tracker import timeline
 from oomless.runtime.hooks.patching import relay
 
 _FEWEST_LEFT = 3  # a loop with fewer iterations left is only a part of its outer loop's step
 _MOST_SETTINGS = 64  # a shorter list without arrays may be one of settings, each of which can differ
+_MOST_VALUES = 8  # of a setting in a longer one, each of which is run
 _NOT_STEERED = ("torch.", "oomless.", "transformers.generation", "accelerate.utils.memory")
 _OVER_NAMES = ("dict_", "odict_", "set_iterator")  # loops over the layers of a model, or the parts of a batch
 
@@ -56,8 +60,9 @@ class Cursor(Followed):
         self._left = _left(items)
         self._total = None if self._left is None else position + self._left
         # By a number's place in the item: its offset, and how often that was wrong.
-        self._lines: dict[tuple[int, ...], tuple[int, int]] = {}
-        self._latest: dict[tuple[int, ...], tuple[int, int]] = {}  # the position and the number
+        self._lines: dict[tuple[int, ...], tuple[Any, int]] = {}
+        self._latest: dict[tuple[int, ...], tuple[int, Any]] = {}  # the position and the number
+        self._counters: set[tuple[int, ...]] = set()
         self._stream: Stream | None = None
         bottom = leaves(items)
         counts = all(type(leaf) in (state.COUNTDOWNS[0], itertools.count, itertools.repeat) for leaf in bottom)
@@ -65,7 +70,7 @@ class Cursor(Followed):
             is_stored = self._left is not None and type(items) is not map
             self._stream = Stream(loops.data_at(site), items, self._total, keeps_all=is_stored)
             self._stream.begin_at(position)
-            self._stream.measure = _Measure(self._lines)
+            self._stream.measure = _Measure(self._counters, self._stream.data)
 
     def followed(self) -> list[tuple[str, Any]]:
         inner = ("items", self.items) if self._stream is None else ("stream", self._stream)
@@ -103,6 +108,9 @@ class Cursor(Followed):
             self._loops.has_run_out = True
             raise
         self.position += 1
+        for leaf in leaves(self.items) if self._stream is None else ():  # a list that is zipped with a loader
+            if type(leaf) is state.COUNTDOWNS[1] and len(parts := leaf.__reduce__()) > 2:
+                tables.look_up(parts[1][0], parts[2] - 1)
         if loaders.fetches != before[0] and (batches := loaders.latest) is not None and self._left is None:
             self._total = batches.total
         if before != (loaders.fetches, self._loops.uses):
@@ -112,35 +120,45 @@ class Cursor(Followed):
     def _numbered(self, item: Any, path: tuple[int, ...]) -> Any:
         if type(item) is tuple and len(path) < 2 and len(item) <= 8:
             return tuple(self._numbered(part, (*path, at)) for at, part in enumerate(item))
-        if type(item) is not int:
+        if type(item) is not int and not isinstance(item, float):
             return item
         position, strides = plain(self.position), self._loops.strides
-        stride = strides.get((self._site, path), 1)
+        stride = strides.get((self._site, path), 1 if type(item) is int else 0.0)
         offset, misses = self._lines.get(path, (item - stride * position, 0))
         if self._stream is not None and self._stream.is_stand_in and misses < 2:
             return self.position * stride + offset
-        if item != offset + stride * position:
+        if abs(item - offset - stride * position) > (0 if type(item) is int else abs(item) * 1e-6):
             earlier, number = self._latest[path]
-            stride = strides[self._site, path] = (item - number) // (position - earlier or 1)
-            offset, misses = item - stride * position, misses + 1
-        self._lines[path], self._latest[path] = (offset, misses), (position, item)
-        return self.position * stride + offset if stride and misses < 2 else item
+            divide = operator.floordiv if type(item) is int else operator.truediv
+            stride = strides[self._site, path] = unboxed(divide(item - number, position - earlier or 1))
+            offset, misses = unboxed(item) - stride * position, misses + 1
+        self._lines[path], self._latest[path] = (unboxed(offset), misses), (position, item)
+        (self._counters.add if stride and misses < 2 else self._counters.discard)(path)
+        if path not in self._counters or not is_live(line := self.position * stride + unboxed(offset)):
+            return item
+        return conclude(sys._getframe(), item, line.formula, [], is_stepping=False)
 
 
 class _Measure:
-    """The extent of an item. A number in it that does not count evenly may be a length."""
+    """The extent of an item. A number in it that does not count evenly may be a size, and a setting may be anything."""
 
-    def __init__(self, lines: dict[tuple[int, ...], tuple[int, int]]) -> None:
-        self._lines = lines
+    def __init__(self, counters: set[tuple[int, ...]], data: Data) -> None:
+        self._counters, self._data = counters, data
+        self._values: dict[Any, set[Any]] = collections.defaultdict(set)  # of each setting
 
     def __call__(self, item: Any) -> extents.Extent:
-        extent = extents.of(item)
-        for path in self._lines:
-            number = item
-            for at in path:
-                number = number[at] if type(number) is tuple and at < len(number) else None
-            if type(number) is int and (self._lines[path][1] > 1 or not path) and not extents.has_arrays(extent):
-                extent[path, "value"] = number
+        settings: dict[Any, Any] = {}
+        extent = extents.of(item, settings)
+        if not settings or extents.has_arrays(extent):
+            return extent
+        settings = {path: value for path, value in settings.items() if not (path and path in self._counters)}
+        sizes = {path: value for path, value in settings.items() if type(value) is int}
+        extent |= {(path, extents.CONTENTS): size for path, size in sizes.items()}
+        extent["all", extents.CONTENTS] = math.prod(max(size, 1) for size in sizes.values())
+        for path, value in settings.items() if self._data.is_of_settings else ():
+            if value in self._values[path] or len(self._values[path]) < _MOST_VALUES:
+                self._values[path].add(value)
+                extent[(path, value), extents.CONTENTS] = 1
         return extent
 
 
@@ -230,7 +248,7 @@ class Loops:
         self._at_head = at_head
         self.uses = 0  # of the card
         self.has_run_out = False  # an iterator, in this turn
-        self.strides: dict[Hashable, int] = {}
+        self.strides: dict[Hashable, Any] = {}
         self.cursors: dict[int, Cursor] = {}  # of iterators that the script calls `next` on, by their id
         self._data: dict[Hashable, Data] = {}
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from oomless.child.fastforward.curves import Curve
 from oomless.child.fastforward.state import Kind
 from oomless.child.fastforward.traced import Site, Test
 from oomless.child.tracking.allocator import Level
@@ -168,6 +169,9 @@ class Path:
         self.follows: set[Path | None] = set()
         # No test tells it from another path, as when a loop ends a step after its data. What came before it does.
         self.is_ambiguous = False
+        self.has_siblings = False  # with the same tests, which take from other loaders
+        self.seen: dict[Site, set[Any]] = collections.defaultdict(set)  # of each quantity, along this one
+        self.curves: dict[int, Curve] = collections.defaultdict(Curve)  # by variable
         self.passed_over = 0  # turns since its latest run that went another way, with no test to say why
         self.variants: dict[Hashable, Path | None] = {}  # by the constants in their tests
         self._surprises: collections.deque[bool] = collections.deque(maxlen=_STEADY_RUNS)
@@ -218,7 +222,16 @@ class Path:
                 self.is_settled = False
             if kind is Kind.LEFT and changes[-1].before is None and len({c.after for c in changes}) > 1:
                 self.is_local = True
+        self._note_curves(run)
         return is_surprise
+
+    def _note_curves(self, run: Run) -> None:
+        tested = set[int]().union(*(names_in(test.formula) for test in run.tests if test.is_users))
+        for name, change in ((name, run.changes[name]) for name in tested & run.changes.keys()):
+            strides = [each.changes[name].stride for each in self.runs if name in each.changes]
+            if change.kind is Kind.NUMBER and type(change.after) is float and not change.formula and len(strides) > 1:
+                self.curves[name].note(change.after, strides)
+                self.is_settled &= not self.curves[name].is_unclear
 
     @property
     def has_other_constants(self) -> bool:
@@ -233,19 +246,6 @@ class Path:
         works = itertools.pairwise(run.work_bytes for run in self.runs)
         rises = [now > then for then, now in works if not math.isclose(now, then, rel_tol=0.05)]
         return len(rises) > 2 and len(set(rises)) == 2
-
-    @property
-    def has_a_guess(self) -> bool:
-        """The user's code tests a number that moves unevenly and by no known formula, as a library's rate may."""
-        last, before = self.runs[-1], self.runs[max(len(self.runs) - 2, 0)]
-        tested = set[int]().union(*(names_in(test.formula) for test in last.tests if test.is_users))
-        pairs = (
-            (last.changes[name], before.changes[name]) for name in tested & last.changes.keys() & before.changes.keys()
-        )
-        return any(
-            now.kind is Kind.NUMBER and not now.formula and not math.isclose(now.stride, then.stride)
-            for now, then in pairs
-        )
 
     @property
     def has_shown_its_top(self) -> bool:

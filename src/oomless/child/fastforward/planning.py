@@ -20,7 +20,7 @@ from oomless.child.tracking.tracker import allocator
 from oomless.protocol.channel import channel
 
 _CHEAP_LAUNCHES = 3000  # in an epoch
-_CHECKS, _DRIFTING_CHECKS, _GUESSING_CHECKS = 4, 12, 16  # evenly spaced landings
+_CHECKS, _DRIFTING_CHECKS = 4, 12  # evenly spaced landings
 _ENDLESS_STREAM = 2_100_000  # batches that one jump takes from a stream whose end is not known
 _STREAM_REACH = 500  # times what has been taken of it, so that a short stream gets no long forecasts
 _LEAST_SECONDS, _MOST_SECONDS = 0.08, 5.0  # of one forecast
@@ -113,8 +113,6 @@ class Planner:
             draws.force(outlook.draws, 1)
             return None
         draws.force(outlook.draws, outlook.covered - landing.iterations + 1)
-        if any(path.has_a_guess for path in outlook.last_turns):  # its first move after a jump only mends the guess
-            notes.resting_until = notes.lookups.position + landing.iterations + 3
         if crest == outlook.covered <= landing.iterations + lead:
             notes.resting_until = notes.lookups.position + crest + 1
         return landing
@@ -146,8 +144,8 @@ class Planner:
         notes.span = max(notes.span, outlook.covered)
         is_drifting = any(path.is_drifting for path in outlook.last_turns)
         limits: list[float] = [turn + 1 for _, turn in outlook.records.values()]
-        if any(path.has_a_guess for path in outlook.last_turns):
-            limits.append(notes.span // _GUESSING_CHECKS + 3)
+        reach = min((curve.reach for path in outlook.last_turns for curve in path.curves.values()), default=math.inf)
+        limits += [reach * outlook.covered // outlook.heads] if reach < outlook.heads else []
         if is_drifting and not is_growing:
             limits.append(notes.span // _DRIFTING_CHECKS + 2)
         elif place.depth == 0 and (not place.loop.is_over_epochs or notes.turn_launches < _CHEAP_LAUNCHES):
@@ -175,6 +173,7 @@ class Planner:
             if count <= 0 or (place.loop.is_over_epochs and count >= plain(source.total)):
                 continue
             source.data.by_contents |= place.loop.is_users
+            source.data.is_of_settings |= place.notes.turn_heads > 1 and count <= far.iterations
             extents.dictionaries[:] = place.snapshot.dictionaries[:4]
             skippable = source.skippable(count + 1, phase)
             extents.dictionaries.clear()

@@ -87,6 +87,7 @@ class Recorder:
         self.growing: set[int] = set()
         self.emptied: dict[int, bool] = {}  # the lists that steps take items from, and whether at the front
         self.models: list[int] = []  # called in this turn
+        self._siblings: dict[Hashable, set[Path]] = {}
         self._latest: Values = {}  # of all that was ever read
         self._in_reach: set[int] = set()  # at the latest head
         self._flags: dict[Path, collections.deque[Flags]] = collections.defaultdict(  # that it has ended with
@@ -176,9 +177,9 @@ class Recorder:
             )
             kept = sum(before is now.token for before, now in zip(turn.loops, running, strict=False))
             key = head, kept, tuple(dict.fromkeys((test.site, test.answer) for test in tests))
-            general = path = self.known[turn.head].setdefault(key, Path(head, kept, depth))
+            general = path = self._path_by_sources(turn.head, key, run, snapshot, Path(head, kept, depth))
             if (constants := general.variant_for(run)) is not None:
-                path = self.known[turn.head].setdefault((key, constants), Path(head, kept, depth))
+                path = self.known[turn.head].setdefault((general, constants), Path(head, kept, depth))
                 general.variants[constants], general.era, path.is_ambiguous = path, -1, True
             path.follows.add(self.arrival)
             for other in self.known[turn.head].values():
@@ -207,6 +208,18 @@ class Recorder:
         self.era += any(_may_be_tested(snapshot.readings[name], self.names.keys(name)) for name in found)
         self._in_reach = set(snapshot.readings)
         self.arrival = path
+        return path
+
+    def _path_by_sources(self, head: Hashable, key: Hashable, run: Run, snapshot: Snapshot, new: Path) -> Path:
+        """Steps that test alike may take from other loaders, as in a mix of tasks. Their quantities tell them apart."""
+        sources = frozenset(name for name in snapshot.followed if self.names.of(name, "taken") in run.changes)
+        path = self.known[head].setdefault((key, sources), new)
+        siblings = self._siblings.setdefault((head, key), set())
+        siblings.add(path)
+        for each in siblings:
+            each.has_siblings = len(siblings) > 1
+        for site, number in self._stepped().items():
+            path.seen[site].add(plain(number))
         return path
 
     def usual_twin(self, arrival: Path, depth: int, flags: Flags) -> Path:
@@ -294,11 +307,11 @@ class Recorder:
                 tests.append(Test((name, "end"), f"(v[{name}] == 0)", True))
         return tests
 
+    def _stepped(self) -> dict[Site, Any]:
+        return {site: number for site, number in tape.steps if not number.is_used and isinstance(number, int)}
+
     def _quantities(self, launches: int, values: Values) -> dict[Site, str]:
-        found: dict[Site, Any] = {
-            site: number for site, number in tape.steps if not number.is_used and isinstance(number, int)
-        }
-        found = {s: n for s, n in found.items() if paths.holds(Test(s, n.formula, True, {plain(n)}), values)}
+        found = {s: n for s, n in self._stepped().items() if paths.holds(Test(s, n.formula, True, {plain(n)}), values)}
         for site, number in found.items():
             self.quantities[site].seen.add(plain(number))
             self.quantities[site].most_values = min(max(_QUANTITY_LAUNCHES // max(launches, 1), _FEWEST_VALUES), 32)
@@ -310,7 +323,7 @@ class Recorder:
     def begin_turn(self, head: Hashable, running: list[Loop], snapshot: Snapshot) -> None:
         tape.begin()
         scalars.begin_turn()
-        draws.begin_turn()
+        draws.begin_turn(traces_choices=sum(isinstance(each, Source) for each in snapshot.followed.values()) > 1)
         values, limits, self._countdowns = self.values(snapshot), {}, {}
         for name, value in values.items():
             reading, number = snapshot.readings[name], traced(value, f"v[{name}]")

@@ -46,6 +46,7 @@ class Data:
         self.is_varied = self.is_sampled = False
         self.is_at_outlier = False  # the largest batch is never skipped, so it is no sample of those that are
         self.by_contents = False  # a loop of the user's takes it, and may cut a batch to a length that is in it
+        self.is_of_settings = False  # each item has a loop of its own
         self.seconds_left = _READING_SECONDS
         self.latest: Extent = {}
         self.largest: Extent = {}

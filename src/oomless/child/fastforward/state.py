@@ -297,7 +297,8 @@ class Snapshot:
         elif kind is functools.partial:
             take(None, enumerate((value.func, value.args, value.keywords)))
         elif kind is types.FunctionType:
-            take(None, enumerate(value.__closure__ or ()) if value.__code__.co_filename in user_code.trees else ())
+            is_users = value.__code__.co_filename in user_code.trees
+            take(None, enumerate((*(value.__closure__ or ()), value.__defaults__) if is_users else ()))
             take(vars(value), vars(value).items())
         elif kind is types.CellType:
             take(value, [("cell_contents", contents) for contents in gc.get_referents(value)])
