@@ -28,7 +28,7 @@ class Landing:
 class Outlook:
     landings: collections.deque[Landing] = field(default_factory=lambda: collections.deque(maxlen=4))  # the last ones
     covered: int = 0  # iterations
-    heads: int = 0  # of this loop and of those within
+    runs: collections.Counter[Path] = field(default_factory=collections.Counter)
     crest: int = 0  # the last of them with the most blocks in use
     is_at_end: bool = False  # of the loop
     last_turns: dict[Path, int] = field(default_factory=dict)  # the last iteration in which each path is taken
@@ -148,7 +148,7 @@ class Forecast:
                 break
             path, head = program.path, program.path.target
             outlook.last_turns[path] = outlook.covered
-            outlook.heads += 1
+            outlook.runs[path] += 1
             outlook.covered += path.ends_turn_of == depth
             if path is self._arrival:
                 if steady and values[self._blocks] > start[self._blocks]:
@@ -216,7 +216,8 @@ class Forecast:
             return False
         values.update({name: values[name] + stride * rounds for name, stride in strides.items()})
         outlook.covered += turns * rounds
-        outlook.heads += len(cycle) * rounds
+        for program in cycle:
+            outlook.runs[program.path] += rounds
         return True
 
     def _even_rounds(

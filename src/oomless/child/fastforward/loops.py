@@ -109,10 +109,11 @@ class Cursor(Followed):
             raise
         self.position += 1
         for leaf in leaves(self.items) if self._stream is None else ():  # a list that is zipped with a loader
-            if type(leaf) is state.COUNTDOWNS[1] and len(parts := leaf.__reduce__()) > 2:
+            parts: Any = leaf.__reduce__() if type(leaf) is state.COUNTDOWNS[1] else ()
+            if len(parts) > 2:
                 tables.look_up(parts[1][0], parts[2] - 1)
         if loaders.fetches != before[0] and (batches := loaders.latest) is not None and self._left is None:
-            self._total = batches.total
+            self._total = batches.total if plain(self.position) <= (batches.total or 0) else None  # it may be chained
         if before != (loaders.fetches, self._loops.uses):
             self._stream = None
         return self._numbered(item, ())

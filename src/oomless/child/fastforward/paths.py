@@ -228,9 +228,10 @@ class Path:
     def _note_curves(self, run: Run) -> None:
         tested = set[int]().union(*(names_in(test.formula) for test in run.tests if test.is_users))
         for name, change in ((name, run.changes[name]) for name in tested & run.changes.keys()):
-            strides = [each.changes[name].stride for each in self.runs if name in each.changes]
-            if change.kind is Kind.NUMBER and type(change.after) is float and not change.formula and len(strides) > 1:
-                self.curves[name].note(change.after, strides)
+            changes = [each.changes[name] for each in self.runs if name in each.changes]
+            is_next = len(changes) > 1 and (changes[-2].after == change.before or name in self.curves)
+            if is_next and change.kind is Kind.NUMBER and type(change.after) is float and not change.formula:
+                self.curves[name].note(change.after, [each.stride for each in changes])
                 self.is_settled &= not self.curves[name].is_unclear
 
     @property

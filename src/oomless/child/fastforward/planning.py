@@ -144,8 +144,8 @@ class Planner:
         notes.span = max(notes.span, outlook.covered)
         is_drifting = any(path.is_drifting for path in outlook.last_turns)
         limits: list[float] = [turn + 1 for _, turn in outlook.records.values()]
-        reach = min((curve.reach for path in outlook.last_turns for curve in path.curves.values()), default=math.inf)
-        limits += [reach * outlook.covered // outlook.heads] if reach < outlook.heads else []
+        for path, runs in outlook.runs.items():
+            limits += [curve.reach * outlook.covered // runs for curve in path.curves.values() if curve.reach < runs]
         if is_drifting and not is_growing:
             limits.append(notes.span // _DRIFTING_CHECKS + 2)
         elif place.depth == 0 and (not place.loop.is_over_epochs or notes.turn_launches < _CHEAP_LAUNCHES):
