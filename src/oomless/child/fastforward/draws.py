@@ -63,7 +63,7 @@ class Draws:
         self._forced: dict[Site, Iterator[Any]] = {}  # in this turn
         self._traced = 0  # in this turn
         self._draws: dict[Site, _Draw] = {}
-        self._is_left_alone = self._traces_choices = False
+        self._left_alone, self._traces_choices = 0, False
 
     def begin_turn(self, traces_choices: bool) -> None:
         """A choice is traced only where it may pick a loader, since a forecast then has to draw it for each step."""
@@ -73,11 +73,11 @@ class Draws:
     @contextlib.contextmanager
     def left_alone(self) -> Iterator[None]:
         """For making batches, whose sizes are found by looking at many."""
-        before, self._is_left_alone = self._is_left_alone, True
+        self._left_alone += 1  # threads may do this at once
         try:
             yield
         finally:
-            self._is_left_alone = before
+            self._left_alone -= 1
 
     def samplers(self) -> dict[int, Callable[[], Any]]:
         return {draw.name: draw.sampler() for draw in self._draws.values() if draw.name in self.values}
@@ -109,7 +109,7 @@ class Draws:
 
     @property
     def is_wanted(self) -> bool:
-        return bool(tape.turn) and not self._is_left_alone and user_code.is_users(caller())
+        return bool(tape.turn) and not self._left_alone and user_code.is_users(caller())
 
     def _hand_out(self, value: Any, arguments: list[Any], extremes: Callable[[], list[Any]]) -> tuple[_Draw, Any]:
         site = site_of(caller())

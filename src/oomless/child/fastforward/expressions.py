@@ -24,7 +24,8 @@ from oomless.child.fastforward import extents, paths, scalars, state, traced
 from oomless.child.fastforward.tables import WatchedList, is_array_of_numbers, tables
 from oomless.child.fastforward.traced import TracedInt, is_live, plain, tape, unboxed
 
-_MOST_ITEMS, _MOST_KEYS, _MOST_SPARSE_KEYS = 256, 64, 1024
+_MOST_ITEMS = 256
+_MOST_GROWING_KEYS, _MOST_KEYS, _MOST_SPARSE_KEYS = 8, 64, 1024
 _TABLES: tuple[Any, ...] = (dict, set, frozenset, type({}.keys()))
 _NUMPY = sys.modules.get("numpy")
 _MODULES: list[Any] = [bisect, datetime, decimal, fractions, math, zlib, *filter(None, [_NUMPY])]
@@ -64,7 +65,8 @@ def _is_known(value: Any) -> bool:
 
 def _keys(table: Any) -> list[Any]:
     base = next(base for base in _TABLES if issubclass(type(table), base))
-    return list(base.__iter__(table)) if base.__len__(table) <= _MOST_SPARSE_KEYS else []
+    most = _MOST_GROWING_KEYS if id(table) in tables.growing else _MOST_SPARSE_KEYS
+    return list(base.__iter__(table)) if base.__len__(table) <= most else []
 
 
 def _held(value: Any, is_attribute: bool) -> Any:
@@ -131,9 +133,7 @@ class Expressions:
 
     def _note_lookups(self, frame: FrameType, table: Any, followed: list[Any]) -> None:
         """A path that has found a key stands only for the keys that were found so far."""
-        if len(whole := _keys(table)) > _MOST_KEYS and id(table) in tables.growing:
-            return
-        keys = {plain(part) for key in whole for part in (key if type(key) is tuple else [key])}
+        keys = {plain(part) for key in _keys(table) for part in (key if type(key) is tuple else [key])}
         for at, operand in enumerate(followed):
             kinds, site = (str,) if type(operand) is str else (int, float), (traced.site_of(frame), at)
             if not isinstance(operand, kinds) or not (alike := {key for key in keys if type(key) in kinds}):
@@ -147,7 +147,7 @@ class Expressions:
 
     def _is_repeatable(self, value: Any, form: str, operands: Sequence[Any]) -> bool:
         """Try it with the operands that a forecast can have. Another function, or a method that changes one, fails."""
-        with contextlib.suppress(Exception), tape.paused():
+        with contextlib.suppress(Exception):
             known = {at: _frozen(each) for at, each in enumerate(operands) if _is_known(each)}
             trial = paths.compiled(form.format(*(f"x[{at}]" for at in range(len(operands)))))
             return bool(_listed(eval(trial, {"x": known})) == _listed(value))
@@ -167,17 +167,17 @@ class Expressions:
         return f"c[{place}]"
 
     def _derive(self, frame: FrameType, value: Any, form: str, operands: Sequence[Any]) -> Any:
-        formula = f"({form.format(*map(self._text, operands))})"
+        formula = f"({form.removesuffix('.item()').format(*map(self._text, operands))})"  # a forecast has many at once
         is_boxed = state.is_array(value) and math.prod(value.shape) == 1
         number = value.item() if is_boxed else plain(value)
         if type(unboxed(number)) in (bool, int, float):
             numbers = [self._derived[id(each)][2] if id(each) in self._derived else each for each in operands]
-            whole = f"numpy.asarray({formula}).item()" if is_boxed else formula
+            whole = f"numpy.squeeze({formula})[()]" if is_boxed or form.endswith(".item()") else formula
             number = traced.conclude(frame, number, paths.checked(whole), numbers, type(unboxed(number)) is int)
             if not is_boxed:
                 return number
         elif type(value) is str and (size := extents.file_bytes(value)):  # what is read from it may set a size
-            traced.conclude(frame, size, paths.checked(f"file_bytes({formula})"), [], True)
+            traced.conclude(frame, size, paths.checked(f"(file_bytes({formula}) or {size})"), [], True)
         self._derived[id(value)] = value, formula, number
         return value
 

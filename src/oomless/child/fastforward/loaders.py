@@ -81,7 +81,7 @@ class Feed(Source):
 
     def __init__(self, rows: Rows, loader: Any, batches: Any) -> None:
         sampler = loader._index_sampler
-        most = _MOST_ROWS // (getattr(sampler, "batch_size", None) or 1)
+        most = _MOST_ROWS // plain(getattr(sampler, "batch_size", None) or 1)
         with tape.paused():
             self._order = list(itertools.islice(batches._sampler_iter, most))
         super().__init__(rows, len(self._order) if len(self._order) < most else _length(sampler))

@@ -314,7 +314,9 @@ class Recorder:
         found = {s: n for s, n in self._stepped().items() if paths.holds(Test(s, n.formula, True, {plain(n)}), values)}
         for site, number in found.items():
             self.quantities[site].seen.add(plain(number))
-            self.quantities[site].most_values = min(max(_QUANTITY_LAUNCHES // max(launches, 1), _FEWEST_VALUES), 32)
+            is_drawn = not paths.names_in(number.formula).isdisjoint(draws.values)  # its extremes are run in any case
+            affordable = 0 if is_drawn else _QUANTITY_LAUNCHES // max(launches, 1)
+            self.quantities[site].most_values = min(max(affordable, _FEWEST_VALUES + is_drawn), 32)
         return {site: number.formula for site, number in found.items()}
 
     def values(self, snapshot: Snapshot) -> Values:

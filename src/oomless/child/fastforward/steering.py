@@ -3,6 +3,7 @@
 import collections
 import datetime
 import sys
+import threading
 from collections.abc import Hashable
 from typing import Any
 
@@ -24,7 +25,7 @@ def branch(test: object, line: int) -> object:
 
 
 def is_tracing() -> object:
-    return not tracing.is_under_way() and tape.turn
+    return not tracing.is_under_way() and tape.turn and threading.current_thread() is user_code.script_thread
 
 
 def result(value: object, form: str, key: Hashable, *operands: object) -> object:

@@ -83,8 +83,8 @@ class Tape:
         turn, self.turn = self.turn, 0
         try:
             yield
-        finally:
-            self.turn = turn
+        finally:  # a thread that fetches batches may do this while another turn begins
+            self.turn = turn if turn == self._turns else self.turn
 
     @property
     def is_full(self) -> bool:
