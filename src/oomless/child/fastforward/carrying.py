@@ -6,14 +6,15 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from oomless.child.fastforward import garbage, growth
+from oomless.child.fastforward import containers, garbage, growth
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.notes import Notes, Place
 from oomless.child.fastforward.paths import Path
 from oomless.child.fastforward.recorder import Recorder
-from oomless.child.fastforward.state import Kind, Snapshot
+from oomless.child.fastforward.snapshot import Snapshot
+from oomless.child.fastforward.state import Kind
 from oomless.child.tracking.tracker import allocator, timeline
 
 # Measured in kernel launches.
@@ -56,14 +57,14 @@ class Carrier:
         notes.cache_rooms.append(snapshot.cache_room)
         for reading in filter(None, map(snapshot.readings.get, self._recorder.growing)):
             if isinstance(reading.subject, dict) and reading.value >= (reading.most or math.inf):
-                growth.name_spare_keys(reading.subject)
+                containers.name_spare_keys(reading.subject)
         if self.debt is not None and all(self.debt.loop is not outer.token for outer in running[:depth]):
             self._pay(self.debt, snapshot)
         elif notes.leak is not None and self.debt is None:
             if arrival is not None and len(arrival.runs) == 1:
                 notes.leak.restart()
                 notes.leak_phase = None
-            elif arrival is notes.leak_phase and notes.leak_era == self._recorder.era:
+            elif arrival is notes.leak_phase and notes.leak_era == self._recorder.repertoire.era:
                 notes.leak.observe()
 
     @property
@@ -110,8 +111,8 @@ class Carrier:
             return 0
         if notes.leak is None:
             notes.leak, notes.leak_turn = self._leaks[place.loop.site], place.loop.turns
-        if notes.leak_phase is None or notes.leak_era != self._recorder.era:
-            notes.leak_phase, notes.leak_era = place.arrival, self._recorder.era
+        if notes.leak_phase is None or notes.leak_era != self._recorder.repertoire.era:
+            notes.leak_phase, notes.leak_era = place.arrival, self._recorder.repertoire.era
             notes.leak.restart()
             notes.leak.observe()
         if not notes.leak.blocks:
@@ -121,7 +122,7 @@ class Carrier:
             notes.leak.has_outlived_a_collection = notes.garbage is None
             if notes.garbage is not None:
                 notes.leak.restart()
-                self._recorder.era += 1
+                self._recorder.repertoire.era += 1
                 return 0
         if not growth.is_material(size_bytes := blocks * notes.leak.block_bytes * notes.leak.spread):
             return math.inf
@@ -146,7 +147,7 @@ class Carrier:
         for name, (items, added) in debt.repeats.items():
             if name in snapshot.readings and added > 0:
                 room_bytes = size_bytes - (allocator.level().allocated_bytes - before.allocated_bytes)
-                kept, repeats = growth.fill_in(name, snapshot.readings[name].container, items, room_bytes)
+                kept, repeats = containers.fill_in(name, snapshot.readings[name].container, items, room_bytes)
                 if repeats is not None:
                     shared, share = repeats, min(share, kept / added)
         after = allocator.level()

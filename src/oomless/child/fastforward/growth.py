@@ -1,28 +1,19 @@
-"""Carry what steps keep over a jump: in the container that keeps it where there is one, and else as filler."""
+"""The blocks that steps keep, and filler for those of skipped steps that no container holds."""
 
 import collections
-import contextlib
-import copy
 import itertools
-import math
-import re
 import weakref
-from collections.abc import Iterable, Iterator, Reversible
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from oomless.child.device import placeholders, shadows
 from oomless.child.fastforward import state
-from oomless.child.fastforward.traced import plain
-from oomless.child.tracking.tensors import tensors_in
+from oomless.child.fastforward.containers import MOST_COPIES, Repeats, entries
 from oomless.child.tracking.tracker import allocator, inventory
 
 _MATERIAL_SHARE = 0.005  # of the card
-_MOST_ITEMS = 5_000_000
-_MOST_COPIES = 4000  # of items, with memory of their own; the rest are repeats, and filler takes their memory
 _SNAPSHOTS = 4
 _SEGMENTS = 5
 
@@ -88,17 +79,6 @@ class Leak:
 
 
 @dataclass
-class Repeats:
-    """Items of one container that stand in it many times, with the memory of one."""
-
-    name: int  # of the container's length
-    ids: set[int]
-    count: int
-    companion: "weakref.ref[Any]"  # a tensor of the newest. Their filler goes with that.
-    left: int = 0  # that the script has not put other items in place of
-
-
-@dataclass
 class _Filler:
     tensors: list[Tensor]
     blocks: int  # that it stands for
@@ -116,7 +96,7 @@ class Fillers:
         fillers = [filler for filler in self._fillers if filler.tensors]
         shared = [filler.repeats for filler in fillers if filler.repeats and filler.repeats.count > 1]
         for name in {repeats.name for repeats in shared} & readings.keys():
-            counts = collections.Counter(id(item) for _, item in _entries(readings[name].container))
+            counts = collections.Counter(id(item) for _, item in entries(readings[name].container))
             for repeats in (repeats for repeats in shared if repeats.name == name):
                 repeats.left = min(sum(counts[each] for each in repeats.ids), repeats.count)
         shares = (filler.repeats.left / filler.repeats.count if filler.repeats else 1 for filler in fillers)
@@ -128,7 +108,7 @@ class Fillers:
         if len(devices) > 1:
             devices.sort(key=lambda device: -len(leak.blocks.keys() & allocator.snapshot(device)[0].keys()))
         filler = _Filler([], blocks, {} if repeats else leak.blocks, repeats)
-        sizes = itertools.islice(itertools.cycle(leak.blocks.values()), min(blocks, _MOST_COPIES))
+        sizes = itertools.islice(itertools.cycle(leak.blocks.values()), min(blocks, MOST_COPIES))
         filler.tensors = filler_tensors(size_bytes, sizes, torch.device("cuda", devices[0]))
         self._fillers.append(filler)
         self._recent_blocks.clear()
@@ -157,145 +137,3 @@ def filler_tensors(size_bytes: int, sizes: Iterator[int], device: torch.device) 
             except torch.cuda.OutOfMemoryError:
                 most_bytes = piece_bytes // 2 if piece_bytes > 1 << 20 else 0
     return tensors
-
-
-def _next_keys(keys: list[Any], count: int) -> list[Any]:
-    """Return keys that go on as the last ones did: numbers, or names with a number in them. Else none."""
-    parts = [re.fullmatch(r"(.*?)(\d+)(\D*)", key) if type(key) is str else None for key in keys[-3:]]
-    numbers = [int(part[2]) if part else plain(key) for part, key in zip(parts, keys[-3:], strict=True)]
-    if len(numbers) < 2 or any(type(number) is not int for number in numbers):
-        return []
-    stride, last = numbers[-1] - numbers[-2], parts[-1]
-    if not stride or numbers[1] - numbers[0] != stride:
-        return []
-    following = range(numbers[-1] + stride, numbers[-1] + stride * (count + 1), stride)
-    return [f"{last[1]}{number:0{len(last[2])}}{last[3]}" for number in following] if last else list(following)
-
-
-@contextlib.contextmanager
-def spare_keys_apart() -> Iterator[None]:
-    state.SpareKey.is_apart = True
-    try:
-        yield
-    finally:
-        state.SpareKey.is_apart = False
-
-
-@spare_keys_apart()
-def name_spare_keys(container: dict[Any, Any]) -> None:
-    """Once it has as many rows as there can be, later steps replace those."""
-    spares = [container.pop(key) for key in list(container) if isinstance(key, state.SpareKey)]
-    container.update(zip([key for key in state.range_of_keys(container) if key not in container], spares, strict=False))
-
-
-def _keys_in_no_order(container: dict[Any, Any], size: int, period: int) -> Iterable[Any]:
-    """Only a dict that is all but full gets the keys that it lacks. Later steps would find those in any other."""
-    possible, (key, item) = state.range_of_keys(container), next(reversed(container.items()))
-    if 0 <= len(possible) - size <= 8 * period:
-        name_spare_keys(container)
-        return [key for key in possible if key not in container]
-    kind = next((kind for kind in (int, str, tuple) if isinstance(key, kind)), None)
-    if kind is None or not any(tensor.is_cuda for tensor in _tensors_of(item)):
-        return ()
-    return map(type("Key", (state.SpareKey, kind), {}), itertools.repeat(key))
-
-
-def _next_times(items: Reversible[Any]) -> Iterator[float] | None:
-    """Return how they go on if they are floats that rise evenly. A script may divide by the gap between two."""
-    last = [plain(each) for each in itertools.islice(reversed(items), 3)]
-    if list(map(type, last)) != [float] * 3 or (stride := last[0] - last[1]) <= 0:
-        return None
-    return itertools.count(last[0] + stride, stride) if math.isclose(stride, last[1] - last[2], rel_tol=0.1) else None
-
-
-def shorten(container: Any, size: int, is_at_front: bool) -> None:
-    """Take out of a list or a deque what the skipped steps would have."""
-    items = list(container)
-    container.clear()
-    container.extend(items[len(items) - size :] if is_at_front else items[:size])
-
-
-@spare_keys_apart()
-def resize(container: Any, size: int, period: int) -> set[int]:
-    """Bring a container to a size by repeating its last `period` items, which takes no memory. Return their ids."""
-    more = min(size - len(container), _MOST_ITEMS)
-    if isinstance(container, state.Slots):
-        filled = container.whole[: len(container)]
-        repeated = resize(filled, max(size, len(filled)), period)
-        container.whole[: len(filled)] = filled
-        return repeated
-    if more < 0 and isinstance(container, (list, collections.deque)):
-        shorten(container, size, is_at_front=False)
-    if more <= 0 or not container or isinstance(container, set):
-        return set()
-    items = container.values() if (is_dict := isinstance(container, dict)) else container
-    recent = list(itertools.islice(reversed(items), period))[::-1]
-    repeats = itertools.islice(_next_times(items) or itertools.cycle(recent), more)
-    if not is_dict:
-        container.extend(repeats)
-    else:
-        keys = _next_keys(list(itertools.islice(reversed(container), 3))[::-1], more)
-        container.update(zip(keys or _keys_in_no_order(container, size, period), repeats, strict=False))
-    return set(map(id, recent))
-
-
-def copied(item: Any, depth: int = 4) -> Any:
-    """Return an item like this one, with memory of its own on the card."""
-    if isinstance(item, Tensor):
-        if not item.is_cuda or item.layout is not torch.strided or isinstance(item, torch.nn.Parameter):
-            return item
-        if item.nbytes == item.untyped_storage().nbytes():
-            return item.detach().clone()
-        whole = item.new_empty(item.untyped_storage().nbytes() // item.element_size())
-        return whole.as_strided(item.shape, item.stride(), item.storage_offset())
-    if not depth or next(_tensors_of(item), None) is None:
-        return item
-    if isinstance(item, (tuple, list)):
-        parts = [copied(part, depth - 1) for part in item]
-        return tuple.__new__(type(item), parts) if isinstance(item, tuple) else parts
-    twin = copy.copy(item)
-    holder = twin if isinstance(twin, dict) else state.attributes(twin)
-    for key, part in list(holder.items()):
-        holder[key] = copied(part, depth - 1)
-    return twin
-
-
-def _entries(container: Any) -> list[tuple[Any, Any]]:
-    return list(container.items() if isinstance(container, dict) else enumerate(container))
-
-
-def _tensors_of(item: Any) -> Iterator[Tensor]:
-    return tensors_in([item, state.attributes(item)])
-
-
-@spare_keys_apart()
-def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tuple[int, Repeats | None]:
-    """Give repeats memory of their own, the oldest first. Return how many there were, and those that are left."""
-    repeats = [(key, item) for key, item in _entries(holder) if id(item) in repeated][len(repeated) :]
-    if not repeats or next(_tensors_of(repeats[-1][1]), None) is None:
-        return len(repeats), None
-    most_bytes += allocator.level().allocated_bytes
-    with contextlib.suppress(torch.cuda.OutOfMemoryError, TypeError), allocator.probing():
-        for count, (key, item) in enumerate(repeats[:_MOST_COPIES]):
-            if count % 8 == 1 and allocator.level().allocated_bytes >= most_bytes:
-                break
-            holder[key] = copied(item)
-    left = sum(id(item) in repeated for _, item in _entries(holder))
-    left = left if left > len(repeated) else 1
-    companion = weakref.ref(next(_tensors_of(holder[repeats[-1][0]])))
-    return len(repeats), Repeats(name, repeated, left, companion, left)
-
-
-def lengthened(array: Any, axis: int, size: int) -> Any:
-    """Return it as if more had been joined on along this axis, repeating what it has."""
-    shape = (*array.shape[:axis], size, *array.shape[axis + 1 :])
-    is_large = torch.Size(shape).numel() > 16 * shadows.SMALL_FLOATS
-    if not isinstance(array, Tensor):
-        if is_large and array.dtype.kind == "f":
-            return placeholders.new(shape, torch.from_numpy(array[:0].copy()).dtype).numpy()
-        return array.take(range(size), axis=axis, mode="wrap")
-    if array.is_cuda and not array.requires_grad and (is_large or not shadows.is_known(array)):
-        return array.new_empty(shape)
-    if is_large and array.is_cpu and array.is_floating_point():
-        return placeholders.new(shape, array.dtype)
-    return array.index_select(axis, torch.arange(size, device=array.device) % array.shape[axis])

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from oomless.child.fastforward import growth, stack, state
+from oomless.child.fastforward import containers, stack, state
 from oomless.child.fastforward.state import Kind, Reading
 from oomless.child.fastforward.traced import plain
 from oomless.child.tracking.tracker import allocator
@@ -33,4 +33,4 @@ def move(reading: Reading, value: Any) -> None:
             reading.subject[plain(key) + shift if isinstance(key, int) else key] = item
     elif reading.kind is Kind.AXIS and reading.place is not None and 0 < reading.value < whole:
         with contextlib.suppress(torch.cuda.OutOfMemoryError), allocator.probing():
-            reading.place.write(growth.lengthened(reading.subject, reading.axis, whole))
+            reading.place.write(containers.lengthened(reading.subject, reading.axis, whole))

@@ -10,7 +10,7 @@ from oomless.child.device import driver
 from oomless.child.fastforward import growth
 from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.paths import Path, Values
-from oomless.child.fastforward.state import Snapshot
+from oomless.child.fastforward.snapshot import Snapshot
 from oomless.child.fastforward.tables import Lookups
 from oomless.protocol.plan import PLAN
 

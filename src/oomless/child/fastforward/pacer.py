@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from oomless.child.device import driver, ram
-from oomless.child.fastforward import extents, files, growth, lockstep
+from oomless.child.fastforward import containers, extents, files, growth, lockstep
 from oomless.child.fastforward.carrying import Carrier, Debt
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Landing
@@ -100,7 +100,10 @@ class Pacer:
         self._carrier.after_snapshot(running, depth, arrival, snapshot)
         landing = place = None
         if arrival is not None:
-            if notes.leak is None and (twin := recorder.usual_twin(arrival, depth, snapshot.flags)) is not arrival:
+            if (
+                notes.leak is None
+                and (twin := recorder.repertoire.usual_twin(arrival, depth, snapshot.flags)) is not arrival
+            ):
                 arrival, notes.turn_launches = twin, twin.runs[-1].launches
             values = recorder.values(snapshot)
             place = Place(
@@ -115,7 +118,7 @@ class Pacer:
                 landings = self._planner.forecast(place).run(place.values, {}, agreed).landings
                 landing = landings[-1] if landings else None
         if place and landing:
-            now, recorder.arrival = self._jump(place, landing), place.arrival
+            now, recorder.repertoire.arrival = self._jump(place, landing), place.arrival
             del place, snapshot
             snapshot = recorder.snapshot(running, frames)
             snapshot.readings[recorder.meters["clock"]].value = now
@@ -145,9 +148,9 @@ class Pacer:
             if reading.kind is Kind.LENGTH and name in self._recorder.growing and round(after) != before:
                 period = max(math.ceil((after - before) / landing.iterations), 1)
                 period = getattr(place.arrival.runs[-1].changes.get(name), "stride", period)
-                repeats[name] = growth.resize(reading.subject, round(after), max(period, 1)), round(after) - before
+                repeats[name] = containers.resize(reading.subject, round(after), max(period, 1)), round(after) - before
             elif name in self._recorder.emptied and after < before:
-                growth.shorten(reading.subject, round(after), self._recorder.emptied[name])
+                containers.shorten(reading.subject, round(after), self._recorder.emptied[name])
             elif reading.kind is Kind.NUMBER or after != before:  # reading ahead may have moved a collator's own count
                 move(reading, after)
         host_bytes, witness = moved["ram"] - (ram.followed_bytes - followed_bytes), ram.latest and ram.latest()

@@ -127,8 +127,9 @@ class Run:
     tests: list[Test]
     changes: dict[int, Change]
     values: Values  # at its end
-    quantities: dict[Site, str]
+    quantities: dict[Site, Any]  # traced numbers
     draws: dict[int, Callable[[], Any]]  # by variable: a way to draw it again
+    sources: frozenset[int]  # of data, that it took from
     models: list[int]  # that were called
     work_bytes: int  # all that was allocated
     launches: int
@@ -278,7 +279,8 @@ class Path:
     def quantities(self, known: dict[Site, Quantity]) -> dict[Site, str]:
         """Of one that is drawn and has many values, the extremes have been run."""
         run = self.runs[-1]
-        return {s: f for s, f in run.quantities.items() if known[s].is_choice or names_in(f).isdisjoint(run.draws)}
+        formulas = {site: number.formula for site, number in run.quantities.items()}
+        return {s: f for s, f in formulas.items() if known[s].is_choice or names_in(f).isdisjoint(run.draws)}
 
     @property
     def erratic_draws(self) -> set[int]:

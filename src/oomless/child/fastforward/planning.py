@@ -39,13 +39,15 @@ class Planner:
             if (at := pending.pop()) not in known:
                 known[at] = [
                     path
-                    for path in recorder.known[at].values()
-                    if path.is_settled and path.era == recorder.era and waiting.isdisjoint(path.runs[-1].draws)
+                    for path in recorder.repertoire.known[at].values()
+                    if path.is_settled
+                    and path.era == recorder.repertoire.era
+                    and waiting.isdisjoint(path.runs[-1].draws)
                     if not path.is_local or at == head
                 ]
                 known[at].sort(key=lambda path: (path.is_disused, -len(path.runs[-1].tests)))
                 pending += [path.target for path in known[at] if path.depth > place.depth]
-        return Forecast(known, recorder.quantities, head, place.arrival, recorder.meters["blocks"])
+        return Forecast(known, recorder.repertoire.quantities, head, place.arrival, recorder.meters["blocks"])
 
     def plan(self, place: Place) -> Landing | None:
         notes, blocks = place.notes, self._recorder.meters["blocks"]
@@ -165,7 +167,11 @@ class Planner:
     def _bound_by_data(self, place: Place, sources: dict[int, Source], far: Landing, bounds: Values) -> bool:
         """Add a bound before each batch that must be run. Return whether the forecast has to be made again."""
         recorder, has_changed = self._recorder, False
-        phase = recorder.era, place.arrival, self._carrier.carried_bytes * 50 // allocator.free_and_total_bytes()[1]
+        phase = (
+            recorder.repertoire.era,
+            place.arrival,
+            self._carrier.carried_bytes * 50 // allocator.free_and_total_bytes()[1],
+        )
         for name, source in sources.items():
             taken, total = recorder.names.of(name, "taken"), recorder.names.of(name, "total")
             count = round(far.values.get(taken, 0) - plain(source.taken))

@@ -1,7 +1,6 @@
 """Turn what happens between two heads of loops into a run of a path."""
 
 import collections
-import itertools
 import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -11,27 +10,26 @@ from typing import Any
 import torch
 
 from oomless.child.device import driver, kernels, ram
-from oomless.child.fastforward import paths, stack, state
+from oomless.child.fastforward import cursors, paths, stack, state
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.growth import Fillers
 from oomless.child.fastforward.hidden import hidden_counters
-from oomless.child.fastforward.loops import Loop, Loops, leaves
-from oomless.child.fastforward.paths import Change, Path, Quantity, Run, Values
+from oomless.child.fastforward.loops import Loop, Loops
+from oomless.child.fastforward.paths import Change, Path, Run, Values
+from oomless.child.fastforward.repertoire import Repertoire
 from oomless.child.fastforward.scalars import length, scalars
+from oomless.child.fastforward.snapshot import Globals, Snapshot
 from oomless.child.fastforward.sources import Source
-from oomless.child.fastforward.state import Flags, Kind, Reading, Snapshot
+from oomless.child.fastforward.state import Kind, Reading
 from oomless.child.fastforward.tables import WatchedList
-from oomless.child.fastforward.traced import Site, Test, is_bystander, plain, tape, traced
+from oomless.child.fastforward.traced import Test, TracedInt, is_bystander, plain, tape, traced
 from oomless.child.script import syntax, user_code
 from oomless.child.tracking.tracker import allocator, inventory, timeline
 from oomless.common.user_code import is_ours
 
 # The clock moves as on a fast card. It only has to bring what the script does by the time of day.
 _LAUNCH_SECONDS, _BYTES_PER_SECOND, _LEAST_SECONDS = 1e-5, 3e11, 5e-3
-_FEWEST_VALUES = 8
-_REMEMBERED_FLAGS = 16  # sets of them, for each path
-_QUANTITY_LAUNCHES = 20_000  # to spend on running each value of a quantity
 
 
 @dataclass(kw_only=True)
@@ -64,7 +62,7 @@ def _front(container: Any) -> int | None:
 
 def _drives(iterator: int, running: list[Loop]) -> bool:
     """Return whether one of these loops takes its items from the iterator with this id."""
-    return any(id(leaf) == iterator for loop in running if loop.cursor for leaf in leaves(loop.cursor.items))
+    return any(id(leaf) == iterator for loop in running if loop.cursor for leaf in cursors.leaves(loop.cursor.items))
 
 
 def _may_be_tested(reading: Reading, keys: list[str]) -> bool:
@@ -78,26 +76,15 @@ class Recorder:
         self._loops, self._fillers = loops, fillers
         self.names = state.Names()
         self.meters = {key: self.names.of(0, ("meter", key)) for key in ("clock", "blocks", "updates", "passes", "ram")}
-        self.known: dict[Hashable, dict[Hashable, Path]] = collections.defaultdict(
-            dict
-        )  # by their head and their tests
-        self.quantities: dict[Site, Quantity] = collections.defaultdict(Quantity)
-        self.era = 0  # a path is trusted only once it has run since the last change that no path explains
+        self.repertoire = Repertoire(self.meters["blocks"])
         self.variables: set[int] = set(self.meters.values())
         self.growing: set[int] = set()
         self.emptied: dict[int, bool] = {}  # the lists that steps take items from, and whether at the front
         self.models: list[int] = []  # called in this turn
-        self._siblings: dict[Hashable, set[Path]] = {}
         self._latest: Values = {}  # of all that was ever read
         self._in_reach: set[int] = set()  # at the latest head
-        self._flags: dict[Path, collections.deque[Flags]] = collections.defaultdict(  # that it has ended with
-            lambda: collections.deque(maxlen=_REMEMBERED_FLAGS)
-        )
-        self._answers: set[tuple[Hashable, bool]] = set()  # that the user's tests have had
-        self._flips: dict[Hashable, int] = {}  # the era that each began
         self._joins: set[tuple[int, int, int]] = set()  # in this turn: an axis, and its size before and after `cat`
         self._turn: _Turn | None = None
-        self.arrival: Path | None = None  # that led to the latest head, in the run or in a jump
         self._countdowns: dict[int, int] = {}  # the id of each built-in iterator, by its variable
         draws.name_of = lambda site: self.names.of(0, ("draw", site))
 
@@ -113,8 +100,8 @@ class Recorder:
             kernels.in_front_of("cat", key)(join)
 
     def snapshot(self, running: list[Loop], frames: list[FrameType]) -> Snapshot:
-        cursors = [*self._loops.cursors.values(), *(loop.cursor for loop in running if loop.cursor)]
-        snapshot = Snapshot(self.names, self.growing, {id(cursor.items): cursor for cursor in cursors})
+        in_use = [*self._loops.cursors.values(), *(loop.cursor for loop in running if loop.cursor)]
+        snapshot = Snapshot(self.names, self.growing, {id(cursor.items): cursor for cursor in in_use})
         for loop in running:
             snapshot.add(loop.site, loop.cursor) if loop.cursor else None
         for depth, frame in enumerate(frames):
@@ -126,7 +113,7 @@ class Recorder:
             if user_code.is_users(frame):
                 frame.f_globals.setdefault("len", length)
                 frame.f_globals.setdefault("next", self._loops.next)
-                snapshot.add(("globals", module), state.Globals(frame.f_globals))
+                snapshot.add(("globals", module), Globals(frame.f_globals))
             if frame.f_code.co_flags & 1:  # a function's, with variables of its own
                 snapshot.add((depth, id(frame.f_code)), frame)
             for loop in running:
@@ -134,7 +121,7 @@ class Recorder:
                     snapshot.add((loop.site, "result"), stack.read(frame, (loop.statement.slot or 0) - 1))
         for name, module in list(sys.modules.items()) if len(user_code.trees) > 1 else ():
             if state.attributes(module).get("__file__") in user_code.trees:
-                snapshot.add(("globals", name), state.Globals(vars(module)))
+                snapshot.add(("globals", name), Globals(vars(module)))
                 vars(module).setdefault("len", length)
         snapshot.add("hidden", hidden_counters)
         self.read_meters(snapshot)
@@ -152,111 +139,39 @@ class Recorder:
 
     def end_turn(self, head: Hashable, running: list[Loop], depth: int, snapshot: Snapshot, number: int) -> Path | None:
         """Return the path that has led here, in the tape's turn of this number."""
-        turn, path = self._turn, None
-        found = self._find_variables(snapshot)
+        turn, path, found = self._turn, None, self._find_variables(snapshot)
         if turn is not None:
-            launches, work_bytes = driver.launches() - turn.launches, _work_bytes() - turn.work_bytes
-            draws.note_work(work_bytes)
-            seconds = launches * _LAUNCH_SECONDS + work_bytes / _BYTES_PER_SECOND
+            seconds = (driver.launches() - turn.launches) * _LAUNCH_SECONDS
+            seconds += (_work_bytes() - turn.work_bytes) / _BYTES_PER_SECOND
             snapshot.readings[self.meters["clock"]].value = clock.now(round(max(seconds, _LEAST_SECONDS), 3))
-            changes = self._changes(turn, found, snapshot, number)
-            values = turn.values | draws.values
-            tests = [test for test in tape.tests if paths.holds(test, values)] + self._limits(turn, changes, running)
-            run = Run(
-                loop=turn.loops[-1],
-                tests=tests,
-                changes=changes,
-                values=self.values(snapshot),
-                quantities=self._quantities(launches, values),
-                draws=draws.samplers(),
-                models=self.models,
-                work_bytes=work_bytes,
-                launches=launches,
-                level=allocator.level(),
-                is_data_varied=any(isinstance(s, Source) and s.data.is_varied for s in snapshot.followed.values()),
-            )
+            run = self._run(turn, self._changes(turn, found, snapshot, number), running, snapshot)
             kept = sum(before is now.token for before, now in zip(turn.loops, running, strict=False))
-            key = head, kept, tuple(dict.fromkeys((test.site, test.answer) for test in tests))
-            general = path = self._path_by_sources(turn.head, key, run, snapshot, Path(head, kept, depth))
-            if (constants := general.variant_for(run)) is not None:
-                path = self.known[turn.head].setdefault((general, constants), Path(head, kept, depth))
-                general.variants[constants], general.era, path.is_ambiguous = path, -1, True
-            path.follows.add(self.arrival)
-            for other in self.known[turn.head].values():
-                if other.runs and not other.excludes(tests):
-                    other.passed_over += 1
-                    if (other.target, other.depth) != (head, kept):
-                        other.is_ambiguous = path.is_ambiguous = True
-            blocks = self.meters["blocks"]
-            change, is_surprise = changes.get(blocks), path.note(run, {blocks})
-            path.returns[self.arrival] = change.stride if change and blocks not in changes else 0
-            self.era += draws.count_erratic(path.erratic_draws)
-            for site in run.quantities if path.is_drifting else ():  # it is a size, and not an index
-                self.quantities[site].most_values = _FEWEST_VALUES
-            has_changed = self._has_flipped(path, snapshot.flags), self._is_novel(tests), path.has_other_constants
-            self.era += any(has_changed) or (is_surprise and not path.is_drifting)
-            path.era, path.is_settled = self.era, path.is_settled and not tape.is_full
-            for one, other in itertools.permutations(filter(None, general.variants.values()), 2):
-                one.is_settled &= one.follows.isdisjoint(other.follows)
-            self.growing.update(
-                name
-                for name, change in changes.items()
-                if change.kind is Kind.LENGTH and path.formulas.get(name, "").startswith("v[") and change.stride > 0
-                if len(path.runs) > 1
-            )
+            path = self.repertoire.take_in(run, turn.head, Path(head, kept, depth), snapshot.flags)
+            for name, change in run.changes.items() if len(path.runs) > 1 else ():
+                if change.kind is Kind.LENGTH and path.formulas.get(name, "").startswith("v[") and change.stride > 0:
+                    self.growing.add(name)
         # The paths so far were run without a new variable's tests being seen.
-        self.era += any(_may_be_tested(snapshot.readings[name], self.names.keys(name)) for name in found)
-        self._in_reach = set(snapshot.readings)
-        self.arrival = path
+        self.repertoire.era += any(_may_be_tested(snapshot.readings[name], self.names.keys(name)) for name in found)
+        self._in_reach, self.repertoire.arrival = set(snapshot.readings), path
         return path
 
-    def _path_by_sources(self, head: Hashable, key: Hashable, run: Run, snapshot: Snapshot, new: Path) -> Path:
-        """Steps that test alike may take from other loaders, as in a mix of tasks. Their quantities tell them apart."""
-        sources = frozenset(name for name in snapshot.followed if self.names.of(name, "taken") in run.changes)
-        path = self.known[head].setdefault((key, sources), new)
-        siblings = self._siblings.setdefault((head, key), set())
-        siblings.add(path)
-        for each in siblings:
-            each.has_siblings = len(siblings) > 1
-        for site, number in self._stepped().items():
-            path.seen[site].add(plain(number))
-        return path
-
-    def usual_twin(self, arrival: Path, depth: int, flags: Flags) -> Path:
-        """Return the loop's usual path if it leaves things as this one has, and else this one.
-
-        A jump lands after the path that it starts from. From a twin it can start at once, after a first or rare turn.
-        """
-        level = arrival.runs[-1].level
-        if arrival in arrival.follows or not (arrival.is_settled or arrival.depth <= depth):
-            return arrival
-        for path in self.known[arrival.target].values():
-            is_usual = path in path.follows and path.is_settled and path.era == self.era and path.depth > depth
-            may_follow = arrival in path.follows or not path.is_ambiguous
-            if is_usual and may_follow and not (path.is_drifting or path.is_local or path.is_disused):
-                own = path.runs[-1].level
-                is_level = own.blocks == level.blocks and own.requested_bytes >= level.requested_bytes
-                if is_level and any(not state.flips(each, flags) for each in self._flags[path]):
-                    return path
-        return arrival
-
-    def _is_novel(self, tests: list[Test]) -> bool:
-        """A branch of the user's that is taken for the first time may change anything, such as a phase's name."""
-        answers = {(test.site, test.answer) for test in tests if test.is_users} - self._answers
-        is_novel = any((site, not answer) in self._answers for site, answer in answers)
-        self._answers |= answers
-        return is_novel
-
-    def _has_flipped(self, path: Path, flags: Flags) -> bool:
-        """Return whether a flag differs from the path's earlier runs, and no other path has shown that since."""
-        seen = self._flags[path]
-        if any(not state.flips(each, flags) for each in reversed(seen)):
-            return False
-        flips = state.flips(seen[-1], flags) if seen else set()
-        seen.append(flags)
-        news = [flip for flip in flips if self._flips.get(flip, -1) <= path.era]
-        self._flips |= dict.fromkeys(news, self.era + 1)
-        return bool(news)
+    def _run(self, turn: _Turn, changes: dict[int, Change], running: list[Loop], snapshot: Snapshot) -> Run:
+        values, sources = turn.values | draws.values, snapshot.followed.items()
+        stepped = {site: number for site, number in tape.steps if not number.is_used and type(number) is TracedInt}
+        return Run(
+            loop=turn.loops[-1],
+            tests=[test for test in tape.tests if paths.holds(test, values)] + self._limits(turn, changes, running),
+            changes=changes,
+            values=self.values(snapshot),
+            quantities={s: n for s, n in stepped.items() if paths.holds(Test(s, n.formula, True, {plain(n)}), values)},
+            draws=draws.samplers(),
+            sources=frozenset(name for name, _ in sources if self.names.of(name, "taken") in changes),
+            models=self.models,
+            work_bytes=_work_bytes() - turn.work_bytes,
+            launches=driver.launches() - turn.launches,
+            level=allocator.level(),
+            is_data_varied=any(isinstance(each, Source) and each.data.is_varied for _, each in sources),
+        )
 
     def _find_variables(self, snapshot: Snapshot) -> Values:
         """Return those that were taken for constants, each with its value at the last head if it was in reach there."""
@@ -272,7 +187,7 @@ class Recorder:
                 elif is_traced or (self._latest.get(name, value) != value and value == value):
                     self.variables.add(name)
                     found[name] = self._latest[name] if name in self._in_reach else None
-                    for path in (path for some in self.known.values() for path in some.values()):
+                    for path in (path for some in self.repertoire.known.values() for path in some.values()):
                         path.runs[-1].values[name] = self._latest[name]
                 self._latest[name] = value
         return found
@@ -303,21 +218,9 @@ class Recorder:
             if change is not None and change.stride > 0:
                 tests.append(Test(name, f"(v[{name}] < {-change.stride})", before < -change.stride))
                 tests.append(Test((name, "left"), f"(v[{name}] <= {-change.stride})", True))
-            elif before == 0 and (change is not None or (self._loops.has_run_out and not _drives(iterator, running))):
+            elif before == 0 and (change is not None or (cursors.turn.has_run_out and not _drives(iterator, running))):
                 tests.append(Test((name, "end"), f"(v[{name}] == 0)", True))
         return tests
-
-    def _stepped(self) -> dict[Site, Any]:
-        return {site: number for site, number in tape.steps if not number.is_used and isinstance(number, int)}
-
-    def _quantities(self, launches: int, values: Values) -> dict[Site, str]:
-        found = {s: n for s, n in self._stepped().items() if paths.holds(Test(s, n.formula, True, {plain(n)}), values)}
-        for site, number in found.items():
-            self.quantities[site].seen.add(plain(number))
-            is_drawn = not paths.names_in(number.formula).isdisjoint(draws.values)  # its extremes are run in any case
-            affordable = 0 if is_drawn else _QUANTITY_LAUNCHES // max(launches, 1)
-            self.quantities[site].most_values = min(max(affordable, _FEWEST_VALUES + is_drawn), 32)
-        return {site: number.formula for site, number in found.items()}
 
     def values(self, snapshot: Snapshot) -> Values:
         return {name: plain(snapshot.readings[name].value) for name in self.variables & snapshot.readings.keys()}

@@ -1,42 +1,22 @@
-"""The state that a loop can reach: its numbers, the sizes of its containers and the positions of its iterators.
-
-Objects are read through the built-in types' own methods, so no code of the script's runs.
-"""
+"""What a loop's state is made of: numbers, sizes and the positions of iterators, each with a name and a place."""
 
 import bisect
-import collections
 import contextlib
-import ctypes
 import enum
 import functools
 import gc
 import itertools
-import operator
-import queue
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from oomless.child.device import shadows
-from oomless.child.fastforward import stack
-from oomless.child.fastforward.traced import NUMBERS, is_bystander, plain
+from oomless.child.fastforward.traced import plain
 from oomless.child.script import syntax, user_code
 
-_MOST_ITEMS = 64  # of a list that is looked into; a longer one is data
-_MOST_ENTRIES = 1024  # of a dict
-_FEWEST_KEYS = 2
-_MOST_NAMES = 32  # a dict that has grown, but to no more, may only be getting its counters one by one
-_MOST_OBJECTS = 100_000
-_DEEPEST = 24
-_ATOMS = {str, bytes, bool, type(None), torch.dtype, torch.device, torch.Size, torch.nn.Parameter, range}
-_NUMBERS = set(NUMBERS)
-_REGISTRIES = {dict, set, collections.OrderedDict}
-_SEQUENCES = (list, collections.deque, set, frozenset, tuple)
-_CODE = (types.FrameType, types.MethodType, types.FunctionType, types.CellType, functools.partial)
 COUNTDOWNS: tuple[type, ...] = (type(iter(range(0))), type(iter([])), type(iter(())))
 # The field that holds the count of each, if it has one.
 WRAPPERS: dict[Any, int | None] = {
@@ -138,7 +118,7 @@ def attributes(value: Any) -> dict[str, Any]:
 
 
 @functools.cache
-def _slots(kind: type) -> list[Any]:
+def slots_of(kind: type) -> list[Any]:
     members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).values())
     return [member for member in members if type(member) is types.MemberDescriptorType]
 
@@ -147,7 +127,7 @@ def fields(value: Any) -> dict[str, Any]:
     """Return an object's attributes, those in slots too."""
     found = dict(attributes(value))
     kind: Any = type(value)
-    for member in _slots(kind):
+    for member in slots_of(kind):
         with contextlib.suppress(AttributeError):
             found[member.__name__] = member.__get__(value)
     return found
@@ -210,216 +190,3 @@ class Slots:
     def __len__(self) -> int:
         places = range(len(self.whole))
         return bisect.bisect_left(places, True, 1, key=lambda at: list.__getitem__(self.whole, at) is None)
-
-
-class Snapshot:
-    """It holds the script's objects, so it must be gone before the script goes on."""
-
-    def __init__(self, names: Names, growing: set[int], stand_ins: dict[int, Any]) -> None:
-        self.readings: dict[int, Reading] = {}
-        self.followed: dict[int, Followed] = {}
-        self.tables: dict[int, Any] = {}  # lists and the like, in which a loop may look its batches up
-        self.dictionaries: list[dict[Any, Any]] = []  # too large to look into
-        self.cache_room = 0  # entries that the small caches of `lru_cache` can still take
-        self.flags: Flags = {}
-        self._names, self._growing, self._stand_ins = names, growing, stand_ins
-        self._seen: set[int] = set()
-        self._waiting: collections.deque[tuple[int, Any, Place | None, int]] = collections.deque()
-
-    def add(self, key: Hashable, value: Any) -> None:
-        """Take in all that a root leads to. A value is named by the first root, and by the shortest path from that."""
-        self._waiting.append((self._names.of(0, key), value, None, 0))
-        while self._waiting and len(self._seen) < _MOST_OBJECTS:
-            name, value, place, depth = self._waiting.popleft()
-            if id(value) not in self._seen and depth < _DEEPEST:
-                self._seen.add(id(value))
-                if (cursor := self._stand_ins.pop(id(value), None)) is not None:
-                    self._seen.discard(id(value))
-                    self._waiting.append((name, cursor, place, depth))
-                else:
-                    kind: Any = type(value)
-                    _reader(kind)(self, name, value, place, depth + 1)
-
-    def _take(self, name: int, holder: Any, items: Iterable[tuple[Any, Any]], depth: int, at: Any = None) -> None:
-        is_module = type(holder) is dict and "_modules" in holder  # with a dozen empty registries of PyTorch's
-        flags = self.flags.setdefault(name, {})
-        for key, value in items:
-            kind = type(value)
-            if is_module and kind in _REGISTRIES and not value and key[0] == "_":
-                continue
-            label = key if type(key) is str or type(key) is int else id(key)
-            if kind in _NUMBERS:
-                self.readings[self._names.of(name, label)] = Reading(Kind.NUMBER, value, Place(holder, key, at))
-            elif kind not in _ATOMS:
-                if id(value) not in self._seen:
-                    self._waiting.append((self._names.of(name, label), value, Place(holder, key, at), depth))
-            elif value is True or value is None:
-                flags[label] = value
-            elif kind is torch.nn.Parameter:
-                flags[label] = "trains" if value.requires_grad else "frozen"
-
-    def _followed(self, name: int, value: Any, place: Place | None, depth: int) -> None:
-        self.followed[name] = value
-        if (items := id(vars(value).get("items"))) != id(None):  # the iterator that it stands in for
-            self._stand_ins.pop(items, None)
-            self._seen.update(() if "items" in dict(value.followed()) else [items])
-        self._take(name, vars(value), value.followed(), depth)
-
-    def _object(self, name: int, value: Any, place: Place | None, depth: int) -> None:
-        kind: Any = type(value)
-        if torch.utils.data.Dataset in kind.__mro__:
-            self.tables[name] = value
-        own = fields(value) if _slots(kind) else attributes(value)
-        self._take(name, value if _slots(kind) else own, list(own.items()), depth)
-        if _is_users_class(kind):
-            self._take(name, None, [("__class__", kind)], depth)
-
-    def _bystander(self, name: int, value: Any, place: Place | None, depth: int) -> None:
-        kind, own = type(value), attributes(value)
-        if kind.__module__.startswith(("pandas", "datasets.arrow_dataset")):
-            self.tables[name] = value
-        elif issubclass(kind, queue.Queue) and isinstance(items := own.get("queue"), (list, collections.deque)):
-            self.readings[name] = Reading(Kind.LENGTH, len(items), None, items, most=value.maxsize or None)
-        elif kind.__name__ == "Synchronized" and type(plain(number := value.value)) in (int, float):
-            self.readings[name] = Reading(Kind.NUMBER, number, Place(value, "value"))
-        elif kind is functools._lru_cache_wrapper and 0 < ((info := value.cache_info()).maxsize or 0) <= _MOST_ENTRIES:
-            self.cache_room += info.maxsize - info.currsize
-        else:
-            self._take(name, None, [item for item in own.items() if issubclass(type(item[1]), Followed)], depth)
-
-    def _code(self, name: int, value: Any, place: Place | None, depth: int) -> None:
-        kind, take = type(value), functools.partial(self._take, name, depth=depth)
-        if kind is types.FrameType:
-            with user_code.variables(value) as own:
-                take(value, list(own.items()))
-        elif kind is types.MethodType:
-            take(None, [(0, value.__self__), (1, value.__func__)])
-        elif kind is functools.partial:
-            take(None, enumerate((value.func, value.args, value.keywords)))
-        elif kind is types.FunctionType:
-            is_users = value.__code__.co_filename in user_code.trees
-            take(None, enumerate((*(value.__closure__ or ()), value.__defaults__) if is_users else ()))
-            take(vars(value), vars(value).items())
-        elif kind is types.CellType:
-            take(value, [("cell_contents", contents) for contents in gc.get_referents(value)])
-        elif issubclass(kind, types.ModuleType):
-            if attributes(value).get("__file__") in user_code.trees:
-                self._waiting.append((name, Globals(vars(value)), None, depth))
-        elif kind is Globals:
-            if id(value.names) not in self._seen:
-                self._seen.add(id(value.names))
-                take(value.names, [item for item in value.names.items() if not item[0].startswith("__")])
-            self._seen.discard(id(value))
-        elif _is_users_class(value):
-            take(value, [item for item in vars(value).items() if not item[0].startswith("__")])
-
-    def _array(self, name: int, array: Any, place: Place | None, depth: int) -> None:
-        if issubclass(type(array), torch.Tensor) and (type(array) is not torch.Tensor or array.is_nested):
-            return
-        for axis, size in enumerate(array.shape):
-            self.readings[self._names.of(name, axis)] = Reading(Kind.AXIS, size, place, array, axis)
-        if array.ndim == 1 and not getattr(array, "is_cuda", False):
-            self.tables[name] = array
-        is_scalar = type(array) is torch.Tensor and (
-            array.dtype in (torch.int64, torch.int32)
-            or (array.dtype is torch.float32 and (array.is_cuda or not array.ndim) and not array.requires_grad)
-        )
-        if not is_scalar or array.numel() != 1 or place is None or place.key == "num_batches_tracked":
-            return
-        if array.is_cpu or (array.is_cuda and shadows.is_known(array)):
-            value = (shadows.read(array) if array.is_cuda else array).item()
-            self.readings[name] = Reading(Kind.SCALAR, plain(value), place, array)
-
-    def _container(self, name: int, container: Any, place: Place | None, depth: int) -> None:
-        kind: Any = type(container)
-        base = _built_in_base(kind)
-        size = base.__len__(container)
-        if base not in (tuple, frozenset):
-            most = container.maxlen if kind is collections.deque else None
-            self.readings[name] = Reading(Kind.LENGTH, size, place, container, most=most)
-        if base is dict and size >= _FEWEST_KEYS:
-            self._whole_keys(name, container)
-        if base is list and size > _MOST_ITEMS:
-            filled = self._names.of(name, -1)
-            if filled in self._growing or list.__getitem__(container, -1) is None:
-                self.readings[filled] = Reading(Kind.LENGTH, len(slots := Slots(container)), None, slots, most=size)
-        if name in self._growing and not (base is dict and size <= _MOST_NAMES):
-            return
-        if base in (list, tuple):
-            if size > 8 and not (place and type(place.holder) is dict and "_modules" in place.holder):
-                self.tables[name] = container
-            if size <= _MOST_ITEMS:
-                self._take(name, container, enumerate(base.__iter__(container)), depth, place)
-        elif size <= _MOST_ENTRIES and base is not collections.deque:
-            self._take(name, container, list(dict.items(container)) if base is dict else (), depth)
-        elif base is dict:
-            self.dictionaries.append(container)
-
-    def _whole_keys(self, name: int, container: dict[Any, Any]) -> None:
-        """Keys that rise may be a window on the steps. Those in no order, as of rows, end with their range."""
-        newest = [plain(key) for key in itertools.islice(reversed(dict.keys(container)), 8)]
-        if any(type(key) is not int and not issubclass(type(key), SpareKey) for key in newest):
-            return
-        if any(type(key) is not int for key in newest):
-            self.readings[name].most = len(range_of_keys(container)) if isinstance(newest[0], int) else None
-        elif newest == sorted(newest, reverse=True):
-            self.readings[self._names.of(name, ("newest",))] = Reading(Kind.KEY, newest[0], subject=container)
-        elif name in self._growing and newest != sorted(newest):
-            self.readings[name].most = len(range_of_keys(container))
-
-    def _iterator(self, name: int, iterator: Any, place: Place | None, depth: int) -> None:
-        if type(iterator) in COUNTDOWNS:
-            self.readings[name] = Reading(Kind.LEFT, -operator.length_hint(iterator), subject=iterator)
-            return
-        take = functools.partial(self._take, name, depth=depth)
-        if (field := WRAPPERS.get(type(iterator))) is not None:
-            count: ctypes.c_ssize_t = stack.field(iterator, field)
-            self.readings[name] = Reading(Kind.COUNT, count.value, subject=iterator)
-        frame = getattr(iterator, "gi_frame", None)
-        if frame is not None and not is_bystander(frame.f_globals.get("__name__")):
-            take(None, [("frame", frame)])
-        take(None, enumerate(inner_iterators(iterator)))
-        if type(iterator) is itertools.cycle:  # it keeps what it has handed out
-            take(None, [("kept", part) for part in gc.get_referents(iterator) if type(part) is list])
-
-
-@dataclass(frozen=True)
-class Globals:
-    names: dict[str, Any]
-
-
-@functools.cache
-def _reader(kind: type) -> Callable[..., None]:
-    """Return the method of a snapshot that takes in a value of this type."""
-    if issubclass(kind, torch.Tensor) or kind is getattr(sys.modules.get("numpy"), "ndarray", None):
-        return Snapshot._array
-    if issubclass(kind, (dict, *_SEQUENCES)):
-        return Snapshot._container
-    if issubclass(kind, Followed):
-        return Snapshot._followed
-    if kind in (*COUNTDOWNS, *WRAPPERS, types.GeneratorType):
-        return Snapshot._iterator
-    if kind in (*_CODE, Globals) or issubclass(kind, (types.ModuleType, type)):
-        return Snapshot._code
-    return Snapshot._bystander if _is_left_alone(kind) else Snapshot._object
-
-
-@functools.cache
-def _built_in_base(kind: type) -> Any:
-    return next(base for base in (dict, *_SEQUENCES) if issubclass(kind, base))
-
-
-def _is_left_alone(kind: type) -> bool:
-    module = str(kind.__module__)
-    if any(str(base.__module__).startswith(("rich.", "tqdm.")) for base in kind.__mro__):
-        return True
-    return (is_bystander(module) or module.startswith("oomless.child")) and kind.__name__ not in (
-        "Namespace",
-        "SimpleNamespace",
-    )
-
-
-@functools.cache
-def _is_users_class(kind: type) -> bool:
-    module = vars(kind).get("__module__")
-    return module == "__main__" or attributes(sys.modules.get(str(module))).get("__file__") in user_code.trees

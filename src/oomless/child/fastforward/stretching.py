@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from oomless.child.fastforward import extents, growth
+from oomless.child.fastforward import containers, extents
 from oomless.child.tracking.tracker import modules, timeline
 from oomless.protocol.channel import channel
 from oomless.protocol.events.coverage import STRETCH_VARIABLE, LengthFits
@@ -20,7 +20,7 @@ def _stretched(value: Any, length: int, longer: int) -> Any:
     if isinstance(value, torch.Tensor):
         axes = [axis for axis, size in enumerate(value.shape) if size == length and (axis or value.ndim == 1)]
         for axis in axes:
-            value = growth.lengthened(value, axis, longer)
+            value = containers.lengthened(value, axis, longer)
     elif isinstance(value, (dict, UserDict)):
         for key in list(value):
             value[key] = _stretched(value[key], length, longer)

@@ -4,7 +4,8 @@ import collections
 from typing import Any
 
 from oomless.child.fastforward.moving import move
-from oomless.child.fastforward.state import Kind, Names, Snapshot
+from oomless.child.fastforward.snapshot import Snapshot
+from oomless.child.fastforward.state import Kind, Names
 from oomless.child.fastforward.traced import plain
 
 _EVEN_MOVES = 2

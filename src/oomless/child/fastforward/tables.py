@@ -14,6 +14,7 @@ import torch
 
 from oomless.child.fastforward import lengths, state
 from oomless.child.fastforward.draws import draws
+from oomless.child.fastforward.snapshot import Snapshot
 from oomless.child.fastforward.traced import is_live, plain, tape, unboxed
 from oomless.child.script import syntax
 from oomless.runtime.hooks.patching import around, relay
@@ -85,7 +86,7 @@ class Tables:
         self._earlier: dict[int, list[Any]] = {}  # by id: the numbers that it held when it was last measured
         self._swaps: dict[int, tuple[int | None, int]] = {}  # by length: the row asked for, and the one handed out
 
-    def watch(self, snapshot: state.Snapshot, names: state.Names, growing: set[int]) -> None:
+    def watch(self, snapshot: Snapshot, names: state.Names, growing: set[int]) -> None:
         found, self.growing = (
             snapshot.tables,
             {id(snapshot.readings[n].subject) for n in growing & snapshot.readings.keys()},

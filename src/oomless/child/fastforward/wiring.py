@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from oomless.child.fastforward import extents, growth
+from oomless.child.fastforward import containers, extents, growth
 from oomless.child.fastforward.branches import branches
 from oomless.child.fastforward.loaders import Rows, loaders
 from oomless.child.fastforward.pacer import pacer
@@ -12,7 +12,8 @@ from oomless.protocol.channel import channel
 from oomless.protocol.events.coverage import Covered, DataRead
 
 FILLER_MAKERS = {
-    (growth.__file__, maker.__name__) for maker in (growth.filler_tensors, growth.lengthened, growth.copied)
+    (maker.__code__.co_filename, maker.__name__)
+    for maker in (growth.filler_tensors, containers.lengthened, containers.copied)
 }
 row_lengths = loaders.row_lengths
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from oomless.child.fastforward.state import Globals, Names, Reading, Snapshot
+from oomless.child.fastforward.snapshot import Globals, Snapshot
+from oomless.child.fastforward.state import Names, Reading
 from oomless.child.fastforward.traced import Traced, plain, tape
 from oomless.child.script import user_code
 from oomless.runtime.hooks.patching import around

@@ -1,0 +1,178 @@
+"""A loop's place in what it iterates over, and the numbers in the items that it takes."""
+
+import collections
+import itertools
+import math
+import operator
+import sys
+import types
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from oomless.child.fastforward import extents, state
+from oomless.child.fastforward.draws import draws
+from oomless.child.fastforward.loaders import Batches, loaders
+from oomless.child.fastforward.sources import Data, Stream
+from oomless.child.fastforward.state import Followed
+from oomless.child.fastforward.tables import tables
+from oomless.child.fastforward.traced import conclude, is_bystander, is_live, plain, unboxed
+from oomless.runtime.hooks.patching import relay
+
+MOST_SETTINGS = 64  # a shorter list without arrays may be one of settings, each of which can differ
+_MOST_VALUES = 8  # of a setting in a longer one, each of which is run
+
+
+class Turn:
+    """What the cursors and the loops tell each other."""
+
+    def __init__(self) -> None:
+        self.uses = 0  # of the card, so far
+        self.has_run_out = False  # an iterator, in this turn
+
+
+turn = Turn()
+_strides: dict[Hashable, Any] = {}  # by a loop's site and a number's place in its items
+_data: dict[Hashable, Data] = {}
+
+
+def _data_at(site: Hashable) -> Data:
+    if site not in _data:
+        _data[site] = Data("a stream")
+        loaders.all_data.append(_data[site])
+    return _data[site]
+
+
+def leaves(iterator: Any) -> list[Any]:
+    """Return the iterators at the bottom of one that only numbers, joins or counts their items."""
+    frame = iterator.gi_frame if type(iterator) is types.GeneratorType else None
+    is_progress_bar = frame is not None and is_bystander(frame.f_globals.get("__name__"))
+    inner = state.inner_iterators(iterator) if type(iterator) in state.WRAPPERS or is_progress_bar else []
+    return [leaf for part in inner for leaf in leaves(part)] or [iterator]
+
+
+def items_left(iterator: Any) -> int | None:
+    bottom = leaves(iterator)
+    is_plain = type(iterator) not in (itertools.cycle, itertools.chain, itertools.islice)
+    if is_plain and all(type(leaf) in state.COUNTDOWNS for leaf in bottom):
+        return min(map(operator.length_hint, bottom))
+    return None
+
+
+class Cursor(Followed):
+    """Takes items from an iterator, so that a jump can move it and the numbers in its items are traced.
+
+    Counters, and whatever hands on a loader's batches, are state like any other. All else is read as a stream.
+    """
+
+    def __init__(self, items: Iterator[Any], site: Hashable, position: int) -> None:
+        self.position = position
+        self.items, self._site = items, site
+        self._left = items_left(items)
+        self._total = None if self._left is None else position + self._left
+        # By a number's place in the item: its offset, and how often that was wrong.
+        self._lines: dict[tuple[int, ...], tuple[Any, int]] = {}
+        self._latest: dict[tuple[int, ...], tuple[int, Any]] = {}  # the position and the number
+        self._counters: set[tuple[int, ...]] = set()
+        self._stream: Stream | None = None
+        bottom = leaves(items)
+        counts = all(type(leaf) in (state.COUNTDOWNS[0], itertools.count, itertools.repeat) for leaf in bottom)
+        if not counts and not any(type(leaf) is Batches for leaf in bottom):
+            is_stored = self._left is not None and type(items) is not map
+            self._stream = Stream(_data_at(site), items, self._total, keeps_all=is_stored)
+            self._stream.begin_at(position)
+            self._stream.measure = _Measure(self._counters, self._stream.data)
+
+    def followed(self) -> list[tuple[str, Any]]:
+        inner = ("items", self.items) if self._stream is None else ("stream", self._stream)
+        return [("position", self.position), inner]
+
+    @property
+    def is_idle(self) -> bool:
+        """The script has let go of its iterator."""
+        return sys.getrefcount(self.items) <= (2 if self._stream is None else 3)
+
+    @property
+    def total(self) -> int | None:
+        return self._total
+
+    @property
+    def left(self) -> int | None:
+        return None if self._total is None else int(self._total - plain(self.position))
+
+    @property
+    def is_skippable(self) -> bool:
+        if self._stream is None or extents.has_arrays(self._stream.data.latest):
+            return True
+        return bool(plain(self._stream.total) > MOST_SETTINGS and (self._total or plain(self.position) > 8))
+
+    @property
+    def setting(self) -> int | None:
+        """Its position in a short list such as `("train", "val")`. What runs within may differ for each entry."""
+        return None if self.is_skippable or self._total is None else int(plain(self.position))
+
+    @relay
+    def take(self) -> Any:
+        before = loaders.fetches, turn.uses
+        try:
+            if self._stream is None:
+                item = next(self.items)
+            else:
+                with draws.left_alone():
+                    item = next(self._stream)
+        except StopIteration:
+            turn.has_run_out = True
+            raise
+        self.position += 1
+        for leaf in leaves(self.items) if self._stream is None else ():  # a list that is zipped with a loader
+            parts: Any = leaf.__reduce__() if type(leaf) is state.COUNTDOWNS[1] else ()
+            if len(parts) > 2:
+                tables.look_up(parts[1][0], parts[2] - 1)
+        if loaders.fetches != before[0] and (batches := loaders.latest) is not None and self._left is None:
+            self._total = batches.total if plain(self.position) <= (batches.total or 0) else None  # it may be chained
+        if before != (loaders.fetches, turn.uses):
+            self._stream = None
+        return self._numbered(item, ())
+
+    def _numbered(self, item: Any, path: tuple[int, ...]) -> Any:
+        if type(item) is tuple and len(path) < 2 and len(item) <= 8:
+            return tuple(self._numbered(part, (*path, at)) for at, part in enumerate(item))
+        if type(item) is not int and not isinstance(item, float):
+            return item
+        position = plain(self.position)
+        stride = _strides.get((self._site, path), 1 if type(item) is int else 0.0)
+        offset, misses = self._lines.get(path, (item - stride * position, 0))
+        if self._stream is not None and self._stream.is_stand_in and misses < 2:
+            return self.position * stride + offset
+        if abs(item - offset - stride * position) > (0 if type(item) is int else abs(item) * 1e-6):
+            earlier, number = self._latest[path]
+            divide = operator.floordiv if type(item) is int else operator.truediv
+            stride = _strides[self._site, path] = unboxed(divide(item - number, position - earlier or 1))
+            offset, misses = unboxed(item) - stride * position, misses + 1
+        self._lines[path], self._latest[path] = (unboxed(offset), misses), (position, item)
+        (self._counters.add if stride and misses < 2 else self._counters.discard)(path)
+        if path not in self._counters or not is_live(line := self.position * stride + unboxed(offset)):
+            return item
+        return conclude(sys._getframe(), item, line.formula, [], is_stepping=False)
+
+
+class _Measure:
+    """The extent of an item. A number in it that does not count evenly may be a size, and a setting may be anything."""
+
+    def __init__(self, counters: set[tuple[int, ...]], data: Data) -> None:
+        self._counters, self._data = counters, data
+        self._values: dict[Any, set[Any]] = collections.defaultdict(set)  # of each setting
+
+    def __call__(self, item: Any) -> extents.Extent:
+        settings: dict[Any, Any] = {}
+        extent = extents.of(item, settings)
+        if not settings or extents.has_arrays(extent):
+            return extent
+        settings = {path: value for path, value in settings.items() if not (path and path in self._counters)}
+        sizes = {path: value for path, value in settings.items() if type(value) is int}
+        extent |= {(path, extents.CONTENTS): size for path, size in sizes.items()}
+        extent["all", extents.CONTENTS] = math.prod(max(size, 1) for size in sizes.values())
+        for path, value in settings.items() if self._data.is_of_settings else ():
+            if value in self._values[path] or len(self._values[path]) < _MOST_VALUES:
+                self._values[path].add(value)
+                extent[(path, value), extents.CONTENTS] = 1
+        return extent

@@ -1,0 +1,95 @@
+"""The values and functions that a forecast can be given: small data on the host, and what has no side effect."""
+
+import bisect
+import datetime
+import decimal
+import fractions
+import math
+import pickle
+import sys
+import zlib
+from typing import Any
+
+import torch
+
+from oomless.child.fastforward import extents, paths, scalars, state
+from oomless.child.fastforward.tables import WatchedList, is_array_of_numbers, tables
+from oomless.child.fastforward.traced import plain, unboxed
+
+_MOST_ITEMS = 256
+_MOST_GROWING_KEYS, _MOST_KEYS = 8, 1024
+TABLES: tuple[Any, ...] = (dict, set, frozenset, type({}.keys()))
+_NUMPY = sys.modules.get("numpy")
+_MODULES: list[Any] = [bisect, datetime, decimal, fractions, math, zlib, *filter(None, [_NUMPY])]
+ASKING: tuple[Any, ...] = (abs, bool, divmod, max, min, pow, round)  # they leave the work to the numbers
+_NAMES = {
+    id(member): f"{module.__name__}.{name}"
+    for module in _MODULES
+    for name, member in vars(module).items()
+    if callable(member)
+}
+_BUILT_IN: tuple[Any, ...] = (*ASKING, bin, float, format, hash, hex, int, len, repr, str)
+_NAMES |= {id(each): each.__name__ for each in (*_MODULES, *_BUILT_IN)}
+_NAMES[id(scalars.length)] = "len"
+_VALUES = (int, float, bool, type(None), range, datetime.timedelta, decimal.Decimal, fractions.Fraction)
+UNKNOWN = object()
+
+_constants: dict[int, Any] = {}
+_places: dict[bytes, int] = {}  # among those, by a constant's pickle
+paths.FUNCTIONS.update({module.__name__: module for module in _MODULES}, c=_constants, file_bytes=extents.file_bytes)
+
+
+def is_small(value: Any) -> bool:
+    """Return whether it is data on the host, which can be held and copied without any effect on the script."""
+    kind = type(plain(unboxed(value)))
+    if state.is_array(value):
+        if kind is torch.Tensor:
+            return value.is_cpu and not value.requires_grad and not value.is_nested and value.numel() <= _MOST_ITEMS
+        return not issubclass(kind, torch.Tensor) and not value.dtype.hasobject and value.size <= _MOST_ITEMS
+    if kind in (list, tuple, WatchedList):
+        return len(value) <= _MOST_ITEMS and all(type(item) is not list and is_small(item) for item in value)
+    return kind in _VALUES or (kind in (str, bytes) and len(value) <= _MOST_ITEMS)
+
+
+def is_known(value: Any) -> bool:
+    return id(value) in _NAMES or is_small(value)
+
+
+def keys_of(table: Any) -> list[Any]:
+    base = next(base for base in TABLES if issubclass(type(table), base))
+    most = _MOST_GROWING_KEYS if id(table) in tables.growing else _MOST_KEYS
+    return list(base.__iter__(table)) if base.__len__(table) <= most else []
+
+
+def held(value: Any, is_attribute: bool) -> Any:
+    """Return what can be kept of an operand until its operation has run. A function may free a tensor it is given."""
+    is_table = issubclass(type(value), TABLES)
+    if is_known(value) or (is_attribute and (is_table or is_array_of_numbers(value))):
+        return value
+    return {key for key in keys_of(value) if is_small(key)} if is_table else UNKNOWN
+
+
+def frozen(value: Any) -> Any:
+    """Return what stands for an operand in a forecast: nothing that a method can change, or that takes torch's time."""
+    if state.is_array(value):
+        array = (value.numpy() if isinstance(value, torch.Tensor) else value).copy()
+        array.flags.writeable = False
+        return array
+    if isinstance(value, (list, tuple)):
+        return tuple(map(frozen, value))
+    return plain(value) if getattr(value, "box", None) is None else value.box
+
+
+def listed(value: Any) -> Any:
+    return frozen(value.tolist() if hasattr(value, "tolist") else value)
+
+
+def written(operand: Any) -> str:
+    """Return a constant as it stands in a formula."""
+    if not is_small(operand):  # the end of a chain of comparisons that was not reached stops a forecast
+        return _NAMES.get(id(operand), "unknown")
+    if type(constant := frozen(operand)) in (int, float):
+        return f"({constant!r})"
+    place = _places.setdefault(pickle.dumps(constant), len(_places))
+    _constants[place] = constant
+    return f"c[{place}]"
