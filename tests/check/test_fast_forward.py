@@ -353,6 +353,23 @@ LATE_CHANGES = {
         for row in [{"name": "clip", "frames": TOO_LONG if at == 4321 else 16} for at in range(9000)]:
             step(row["frames"])
     """,
+    "a number beside a tensor": """
+        for _, frames in [(torch.zeros(3), TOO_LONG if at == 4321 else 16) for at in range(9000)]:
+            step(frames)
+    """,
+    "lengths that are picked by a permutation": """
+        lengths = torch.full((9000,), 16).index_fill(0, torch.tensor(4321), TOO_LONG)
+        for rows in torch.randperm(9000).split(4):
+            step(int(lengths[rows].max()))
+    """,
+    "a curriculum that waits for the loss": """
+        length = 4096
+        for epoch in range(100):
+            for _ in range(1000):
+                step(length)
+            if model(torch.ones(16, dtype=torch.long).cuda()).mean().item() < 0.1:
+                length *= 2
+    """,
     "a setting in a long sweep": """
         for trial in [{"seed": at, "size": "large" if at == 177 else "small"} for at in range(300)]:
             for _ in range(500):
@@ -783,6 +800,18 @@ def test_counters_that_reach_compiled_code_do_not_compile_it_anew(project):
             assert rate.dtype == torch.float64 and torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 4
     """
     assert project.rehearse(SETUP, script).verdict == "out_of_memory"
+
+
+def test_size_without_a_bound_is_followed_out_of_the_function_that_uses_it(project):
+    script = """
+        def batch(length):
+            return torch.ones(length, dtype=torch.long)
+        duration = model(batch(16).cuda()).exp().sum()
+        step(batch(int(duration * 1000)))
+    """
+    outcome = project.rehearse(SETUP, script)
+    assert outcome.verdict == "inconclusive"
+    assert "no known bound" in outcome.report["reason"]
 
 
 def test_setting_of_an_object_that_was_handed_a_loss_is_believed(project):

@@ -2,26 +2,45 @@
 
 import ast
 import functools
+from collections.abc import Callable
 
 from oomless.child.script import syntax, unknown_flow, user_code
 from oomless.common.source_line import SourceLine
 from oomless.protocol.channel import channel
 
+_TOLD_RISES = 5
+
 
 class Branches:
     def __init__(self) -> None:
         self._outcomes: dict[tuple[str, int], set[bool]] = {}  # of each test, by its file and line
+        self._peaks: dict[tuple[str, int], list[int]] = {}  # of the whole run, when it was decided
+        self.peak_bytes: Callable[[], int] = lambda: 0
 
     def decide(self, filename: str, line: int, outcome: bool) -> bool:
         outcomes = self._outcomes.setdefault((filename, line), set())
-        leaves, way = _choice(filename, line, unknown_flow.flow(filename)) or (None, outcome)
+        choice = _choice(filename, line, unknown_flow.flow(filename))
+        leaves, way = choice or (None, outcome)
         if leaves and outcome != way:
             place = str(user_code.site(filename, line))
             channel.caveat(f"The test at {place} reads values that a rehearsal does not compute. It was made to go on.")
-        if leaves or True not in outcomes:  # "if this is the best so far": once is enough to see what it takes
+        if choice is not None and (leaves or self._may_need_more(filename, line)):
             outcome = way
         outcomes.add(outcome)
         return outcome
+
+    def _may_need_more(self, filename: str, line: int) -> bool:
+        """Once is enough for "if this is the best so far". A curriculum goes on for as long as the peak rises."""
+        peaks = self._peaks.setdefault((filename, line), [])
+        if len(peaks) > 1 and peaks[-1] <= peaks[-2]:
+            return False
+        peaks.append(self.peak_bytes())
+        if len(peaks) == _TOLD_RISES and peaks[-1] > peaks[-2]:
+            channel.caveat(
+                f"The test at {user_code.site(filename, line)} reads values that a rehearsal does not compute. "
+                "It was taken to hold for as long as the peak rose, so the real run may need less."
+            )
+        return len(peaks) == 1 or peaks[-1] > peaks[-2]
 
     def never_taken(self) -> list[SourceLine]:
         """Return the first line of each branch that never ran, and that does more than leave."""

@@ -165,12 +165,12 @@ class _Measure:
     def __call__(self, item: Any) -> extents.Extent:
         settings: dict[Any, Any] = {}
         extent = extents.of(item, settings)
+        for path in filter(None, self._counters):
+            settings.pop(path, None)
+            extent.pop((path, extents.CONTENTS), None)
         if not settings or extents.has_arrays(extent):
             return extent
-        settings = {path: value for path, value in settings.items() if not (path and path in self._counters)}
-        sizes = {path: value for path, value in settings.items() if type(value) is int}
-        extent |= {(path, extents.CONTENTS): size for path, size in sizes.items()}
-        extent["all", extents.CONTENTS] = math.prod(max(size, 1) for size in sizes.values())
+        extent["all", extents.CONTENTS] = math.prod(max(size, 1) for size in settings.values() if type(size) is int)
         for path, value in settings.items() if self._data.is_of_settings else ():
             if value in self._values[path] or len(self._values[path]) < _MOST_VALUES:
                 self._values[path].add(value)

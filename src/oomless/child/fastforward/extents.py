@@ -1,6 +1,7 @@
 """How large a batch or a row is, along every dimension of every array in it, whatever holds those."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import math
@@ -20,10 +21,23 @@ _SCALARS, _LISTS = (int, float, bool, bytes, type(None)), (list, tuple, collecti
 _MOST_PARTS = 256
 _DEEPEST = 5
 _LONGEST_PATH = 400
-_MOST_FOLDERS = 8
+_MOST_FOLDERS, _MOST_TABLES = 8, 4
 _COUNTED_AT_ONCE = 1 << 22  # elements, each of which takes eight bytes for it
 CONTENTS = "contents"  # a size that lies in an array's values
-dictionaries: list[dict[Any, Any]] = []  # while data is read ahead: the large ones in reach, of which it may hold keys
+_dictionaries: list[dict[Any, Any]] = []
+_columns: list[Any] = []
+
+
+@contextlib.contextmanager
+def looking_up(dictionaries: list[dict[Any, Any]], tables: Iterable[Any]) -> Iterator[None]:
+    """While data is read ahead, whose items may only be keys of these, or the numbers of rows in them."""
+    _dictionaries[:] = dictionaries[:_MOST_TABLES]
+    _columns[:] = [each for each in tables if is_row_of_whole_numbers(each) and len(each) > _MOST_PARTS][:_MOST_TABLES]
+    try:
+        yield
+    finally:
+        _dictionaries.clear()
+        _columns.clear()
 
 
 def of(value: Any, settings: dict[Any, Any] | None = None) -> Extent:
@@ -56,10 +70,15 @@ def _parts(path: tuple[Any, ...], value: Any) -> Iterator[tuple[tuple[Any, ...],
 def _held_in(value: Any) -> Iterable[tuple[Any, Any]]:
     kind = type(value)
     if state.is_array(value):
+        if _columns and is_row_of_whole_numbers(value):  # it may pick rows, whose lengths are kept beside them
+            fitting = (
+                each for each in _columns if 0 <= value.min() <= value.max() < len(each) and value.dtype != torch.bool
+            )
+            return [(id(column), int(column[value.tolist()].max())) for column in fitting]
         is_of_objects = not issubclass(kind, torch.Tensor) and value.dtype == object
         return [("*", value.ravel()[:_MOST_PARTS].tolist())] if is_of_objects else ()
     if kind is str:
-        return [(id(table), dict.get(table, value)) for table in dictionaries]
+        return [(id(table), dict.get(table, value)) for table in _dictionaries]
     if kind.__module__.startswith("pandas") and kind.__name__ in ("DataFrame", "Series"):
         return [("values", value.to_numpy())]
     if kind.__module__.startswith("pathlib"):
@@ -92,7 +111,9 @@ def _add(extent: Extent, path: tuple[Any, ...], value: Any) -> None:
     if state.is_array(value) and not getattr(value, "is_nested", False) and value.ndim:
         _note(extent, path, tuple(value.shape), "padded" if _is_padded(value) else "full")
         if (lengths := lengths_in(value)) is not None:
-            extent[path, CONTENTS] = max(extent.get((path, CONTENTS), 0), int(lengths.max()))
+            _add(extent, path, int(lengths.max()))
+    elif type(number := unboxed(value)) is int:
+        extent[path, CONTENTS] = max(extent.get((path, CONTENTS), 0), number)
     elif kind in (str, bytes):
         _note(extent, path, ((kind is str and file_bytes(value)) or len(value),), "text")
     elif _is_image(kind):
@@ -101,13 +122,24 @@ def _add(extent: Extent, path: tuple[Any, ...], value: Any) -> None:
         _note(extent, path, (len(value),), "full" if _is_row(value) else "text")
 
 
+def _is_row_of_numpys(array: Any) -> bool:
+    is_numpys = state.is_array(array) and not isinstance(array, torch.Tensor)
+    return is_numpys and array.ndim == 1 and array.size > 0 and array.dtype.kind in "iu"
+
+
 def _is_of_whole_numbers(array: Any) -> bool:
     is_plain = type(array) is torch.Tensor and array.is_cpu and array.layout is torch.strided and array.numel() > 0
     return is_plain and array.dtype in (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
+def is_row_of_whole_numbers(array: Any) -> bool:
+    return _is_row_of_numpys(array) or (_is_of_whole_numbers(array) and array.ndim == 1)
+
+
 def lengths_in(array: Any) -> Any:
     """Return what a step may cut each row to: a whole number of its own, or how much of it is no padding."""
+    if _is_row_of_numpys(array):
+        return array
     if not _is_of_whole_numbers(array) or array.ndim not in (1, 2):
         return None
     if array.ndim == 1:

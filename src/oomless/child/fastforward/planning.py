@@ -180,9 +180,10 @@ class Planner:
                 continue
             source.data.by_contents |= place.loop.is_users
             source.data.is_of_settings |= place.notes.turn_heads > 1 and count <= far.iterations
-            extents.dictionaries[:] = place.snapshot.dictionaries[:4]
-            skippable = source.skippable(count + 1, phase)
-            extents.dictionaries.clear()
+            with extents.looking_up(
+                place.snapshot.dictionaries, place.snapshot.tables.values() if place.loop.is_users else ()
+            ):
+                skippable = source.skippable(count + 1, phase)
             if skippable <= count:
                 bounds[taken], has_changed = plain(source.taken) + skippable, True
             if plain(source.total) != place.values[total]:  # reading ahead has found its end

@@ -8,6 +8,7 @@ from oomless.child.fastforward.branches import branches
 from oomless.child.fastforward.loaders import Rows, loaders
 from oomless.child.fastforward.pacer import pacer
 from oomless.child.process.lifecycle import lifecycle
+from oomless.child.tracking.tracker import timeline
 from oomless.protocol.channel import channel
 from oomless.protocol.events.coverage import Covered, DataRead
 
@@ -16,6 +17,7 @@ FILLER_MAKERS = {
     for maker in (growth.filler_tensors, containers.lengthened, containers.copied)
 }
 row_lengths = loaders.row_lengths
+_meter = timeline.new_meter()
 
 
 def _tell() -> None:
@@ -37,7 +39,13 @@ def _tell() -> None:
     channel.emit(Covered(data=data, lines_not_run=branches.never_taken()))
 
 
+def _peak_bytes() -> int:
+    timeline.settle()
+    return _meter.peak_bytes
+
+
 def install() -> None:
+    branches.peak_bytes = _peak_bytes
     loaders.install()
     pacer.install()
     lifecycle.at_summary.append(_tell)

@@ -139,7 +139,7 @@ class _Trace:
         self.sources: dict[ast.AST, Trend] = {}  # expressions that give the number
         self.sized_sources: set[ast.AST] = set()  # and those that give a tensor of its size
         self.tuples: dict[ast.AST, list[Trend]] = {}  # calls that give it among other results
-        self._followed: set[tuple[object, ...]] = set()
+        self._followed: dict[tuple[object, ...], bool] = {}  # whether it returns a tensor of such a size
 
     def trend(self, node: ast.AST, names: _Names) -> Trend:
         if node in self.sources:
@@ -189,19 +189,20 @@ class _Trace:
                 if self.is_sized(value, names):
                     names.sized.update(_places(target))
 
-    def follow(self, filename: str, scope: Scope, names: _Names) -> None:
-        """Note the sizes in this scope, in the functions within it and in those that it calls."""
+    def follow(self, filename: str, scope: Scope, names: _Names) -> bool:
+        """Note the sizes in this scope and the functions that it holds or calls. Return whether its result has one."""
         key = scope, frozenset(names.numbers.items()), frozenset(names.sized), len(self.sources)
         if key in self._followed:
-            return
-        self._followed.add(key)
+            return self._followed[key]
+        self._followed[key] = False
+        self._spread(scope, names)
+        calls = (node for node in _own_nodes(scope) if isinstance(node, ast.Call))
+        self.sized_sources |= {call for call in calls if self._follow_call(filename, call, names)}
         self._spread(scope, names)
         for node in _own_nodes(scope):
             self.sizes.trend |= self.size_trend(node, names)
             if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
                 self._follow_with(filename, node, names, (set(names.numbers) | names.sized) - _bound_in(node))
-            elif isinstance(node, ast.Call):
-                self._follow_call(filename, node, names)
             elif isinstance(node, ast.stmt):
                 parts = [part for part in syntax.own_expressions(node) if self.is_sized(part, names)]
                 # How often a loop turns may be how much it keeps.
@@ -210,20 +211,25 @@ class _Trace:
         if not isinstance(scope, ast.Module):
             outliving = (set(names.numbers) | names.sized) - _bound_in(scope)
             self._follow_with(filename, reading.tree_of(filename), names, outliving)
+        results = (node.value for node in _own_nodes(scope) if isinstance(node, ast.Return) and node.value)
+        self._followed[key] = any(self.is_sized(result, names) for result in results)
+        return self._followed[key]
 
     def _follow_with(self, filename: str, scope: Scope, names: _Names, visible: set[str]) -> None:
         if visible:
             numbers = {name: trend for name, trend in names.numbers.items() if name in visible}
             self.follow(filename, scope, _Names(numbers, names.sized & visible))
 
-    def _follow_call(self, filename: str, call: ast.Call, names: _Names) -> None:
+    def _follow_call(self, filename: str, call: ast.Call, names: _Names) -> bool:
+        is_sized = False
         given = [*enumerate(call.args), *((keyword.arg, keyword.value) for keyword in call.keywords)]
         trends = {key: trend for key, value in given if (trend := self.trend(value, names))}
         for path in {filename, *user_code.trees} if trends else ():
             for function in syntax.functions(reading.tree_of(path)).get(syntax.called_name(call) or "", []):
                 parameters = dict(enumerate(a.arg for a in function.args.args if a.arg not in ("self", "cls")))
                 numbers = {parameters.get(key, str(key)): trend for key, trend in trends.items()}  # type: ignore[arg-type]
-                self.follow(path, function, _Names(numbers))
+                is_sized |= self.follow(path, function, _Names(numbers))
+        return is_sized
 
 
 def _scope_of(scope: Scope, nodes: frozenset[ast.AST]) -> Scope | None:
