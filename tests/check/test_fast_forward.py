@@ -28,14 +28,20 @@ SETUP = """
 BANKS = (31, 84, 126, 376, 449)
 
 
+def both_reports(project, seed):
+    return generated_loops.reports(lambda _, words: dataclasses.astuple(project.run(*words)), project.folder, seed)
+
+
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3, 4, 5, *BANKS))])
 def test_generated_script_gets_the_verdict_and_the_peak_of_the_full_run(project, seed):
-    def run(folder, words):
-        return dataclasses.astuple(project.run(*words))
-
-    fast, full = generated_loops.reports(run, project.folder, seed)
+    fast, full = both_reports(project, seed)
     assert fast["verdict"] == full["verdict"]
     assert abs(generated_loops.peak_error(fast, full)) <= 0.01
+
+
+@pytest.mark.slow
+def test_heaviest_draw_meets_the_fullest_bank_though_the_full_run_may_be_luckier(project):
+    assert 0 <= generated_loops.peak_error(*both_reports(project, 324)) <= 0.03
 
 
 LATE_CHANGES = {

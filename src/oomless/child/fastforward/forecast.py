@@ -15,6 +15,7 @@ from oomless.child.fastforward.state import Kind
 from oomless.child.fastforward.traced import Site
 
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 32, 16_384  # of paths, in which a cycle is looked for
+_OTHER_DRAWS = 32
 _SHORTEST_LEAP, _LONGEST_LEAP = 600, 1 << 18
 
 
@@ -142,9 +143,10 @@ class Forecast:
             program = self._take(programs.get(head, []), values, outlook, path)
             if program is None or program.path.depth <= depth:
                 outlook.is_at_end = program is not None
-                outlook.draws = (
-                    {} if program else {name: values[name] for name in draws.get(head, {}).keys() & self.live}
-                )
+                if program is None and self._is_stopped_by_draws(
+                    programs.get(head, []), values, draws.get(head, {}), path
+                ):
+                    outlook.draws = {name: values[name] for name in draws[head].keys() & self.live}
                 break
             path, head = program.path, program.path.target
             outlook.last_turns[path] = outlook.covered
@@ -167,6 +169,13 @@ class Forecast:
                 elif len(recent) >= 8 * pause:
                     recent, pause = recent[-_LONGEST_WINDOW:], min(2 * pause, _LONGEST_WINDOW // 16)
         return outlook
+
+    def _is_stopped_by_draws(
+        self, programs: list[_Program], values: Values, draws: dict[int, Any], after: Path
+    ) -> bool:
+        """If others would not get it further, the stop is left to the draws that needed most."""
+        others = (values | {name: draw() for name, draw in draws.items()} for _ in range(_OTHER_DRAWS if draws else 0))
+        return any(self._take(programs, each, Outlook(), after) for each in others)
 
     def _take(self, programs: list[_Program], values: Values, outlook: Outlook, after: Path) -> _Program | None:
         for program in programs:
