@@ -57,11 +57,16 @@ def _spare_keys_apart() -> Iterator[None]:
         state.SpareKey.is_apart = False
 
 
+def _lacking_keys(container: dict[Any, Any]) -> list[int]:
+    return [key for key in state.range_of_keys(container) if key not in container]
+
+
 @_spare_keys_apart()
 def name_spare_keys(container: dict[Any, Any]) -> None:
     """Once it has as many rows as there can be, later steps replace those."""
     spares = [container.pop(key) for key in list(container) if isinstance(key, state.SpareKey)]
-    container.update(zip([key for key in state.range_of_keys(container) if key not in container], spares, strict=False))
+    if spares:
+        container.update(zip(_lacking_keys(container), spares, strict=False))
 
 
 def _keys_in_no_order(container: dict[Any, Any], size: int, period: int) -> Iterable[Any]:
@@ -69,7 +74,7 @@ def _keys_in_no_order(container: dict[Any, Any], size: int, period: int) -> Iter
     possible, (key, item) = state.range_of_keys(container), next(reversed(container.items()))
     if 0 <= len(possible) - size <= 8 * period:
         name_spare_keys(container)
-        return [key for key in possible if key not in container]
+        return _lacking_keys(container)
     kind = next((kind for kind in (int, str, tuple) if isinstance(key, kind)), None)
     if kind is None or not any(tensor.is_cuda for tensor in _tensors_of(item)):
         return ()

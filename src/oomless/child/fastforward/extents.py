@@ -44,7 +44,7 @@ def of(value: Any, settings: dict[Any, Any] | None = None) -> Extent:
     """`settings` is given the numbers and texts in it, by their place."""
     extent: Extent = {}
     for path, part in _parts((), value):
-        if type(plain := unboxed(part)) in (bool, int, float, str) and settings is not None:
+        if settings is not None and type(plain := unboxed(part)) in (bool, int, float, str):
             settings[path] = plain
         _add(extent, path, part)
     return extent
@@ -138,12 +138,10 @@ def is_row_of_whole_numbers(array: Any) -> bool:
 
 def lengths_in(array: Any) -> Any:
     """Return what a step may cut each row to: a whole number of its own, or how much of it is no padding."""
-    if _is_row_of_numpys(array):
+    if is_row_of_whole_numbers(array):
         return array
-    if not _is_of_whole_numbers(array) or array.ndim not in (1, 2):
+    if not _is_of_whole_numbers(array) or array.ndim != 2:
         return None
-    if array.ndim == 1:
-        return array
     return torch.cat([part.count_nonzero(dim=1) for part in array.split(_COUNTED_AT_ONCE // array.shape[1] + 1)])
 
 

@@ -18,7 +18,6 @@ from oomless.child.tracking.tracker import timeline
 from oomless.runtime.hooks.patching import around
 
 _MOST_FILES = 2000  # of one series
-_listdir = os.listdir
 
 
 def _series(path: Path) -> tuple[Path, str]:
@@ -47,7 +46,7 @@ class Checkpoints:
 
     def _written(self, folder: Path) -> list[Path]:
         """Return what this run has written there, with a number in its name."""
-        paths = (folder / name for name in _listdir(folder) if re.search(r"\d", name))
+        paths = (folder / name for name in os.listdir(folder) if re.search(r"\d", name))
         return [path for path in paths if path.lstat().st_mtime >= self._since]
 
     def supply(self, path: Path) -> None:

@@ -6,7 +6,7 @@ import itertools
 from typing import Any
 
 _OPERATIONS = (ast.Attribute, ast.BinOp, ast.Call, ast.Compare, ast.JoinedStr, ast.Subscript, ast.UnaryOp)
-_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)  # they are rewritten by themselves
+SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)  # they are rewritten by themselves
 _CONVERSIONS = {ord("r"): "repr", ord("s"): "str", ord("a"): "ascii"}
 _keys = itertools.count()
 
@@ -63,7 +63,7 @@ class _Reporter(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, _OPERATIONS):
             return self.report(node, None)
-        return node if isinstance(node, _SCOPES) else self.generic_visit(node)
+        return node if isinstance(node, SCOPES) else self.generic_visit(node)
 
     def report(self, node: ast.expr, key: int | None) -> ast.expr:
         operands = _Operands()

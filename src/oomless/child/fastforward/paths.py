@@ -202,9 +202,9 @@ class Path:
             _leave_out_returns(run, last, watched)
         is_larger = run.work_bytes > self.work_bytes * 1.01 and not run.is_data_varied
         is_surprise = last is not None and (is_larger or run.launches > self._launches * 1.2)
-        self._top_runs = (run.work_bytes >= self.work_bytes * 0.99) + self._top_runs * (
-            run.work_bytes <= self.work_bytes * 1.01
-        )
+        if run.work_bytes > self.work_bytes * 1.01:
+            self._top_runs = 0
+        self._top_runs += run.work_bytes >= self.work_bytes * 0.99
         self.work_bytes, self._launches = max(self.work_bytes, run.work_bytes), max(self._launches, run.launches)
         self._surprises.append(is_surprise)
         self.is_drifting = sum(self._surprises) >= _DRIFTING_RUNS

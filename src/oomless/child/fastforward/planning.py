@@ -101,9 +101,9 @@ class Planner:
             channel.caveat(f"The steps at {loop.place} differ in size for a reason that was not found.")
             if not (arrival.has_shown_its_top or self._carrier.has_ample_room):
                 return True
-        changes = arrival.runs[-1].changes
-        taken = (source for name, source in sources.items() if self._recorder.names.of(name, "taken") in changes)
-        trains = self._recorder.meters["passes"] in changes
+        run = arrival.runs[-1]
+        taken = (source for name, source in sources.items() if name in run.sources)
+        trains = self._recorder.meters["passes"] in run.changes
         return not loop.is_over_epochs and any(source.is_held(trains) for source in taken)
 
     def _land(self, place: Place, outlook: Outlook, lead: int, crest: int | None) -> Landing | None:

@@ -141,10 +141,11 @@ class Recorder:
         """Return the path that has led here, in the tape's turn of this number."""
         turn, path, found = self._turn, None, self._find_variables(snapshot)
         if turn is not None:
-            seconds = (driver.launches() - turn.launches) * _LAUNCH_SECONDS
-            seconds += (_work_bytes() - turn.work_bytes) / _BYTES_PER_SECOND
+            launches, work_bytes = driver.launches() - turn.launches, _work_bytes() - turn.work_bytes
+            seconds = launches * _LAUNCH_SECONDS + work_bytes / _BYTES_PER_SECOND
             snapshot.readings[self.meters["clock"]].value = clock.now(round(max(seconds, _LEAST_SECONDS), 3))
-            run = self._run(turn, self._changes(turn, found, snapshot, number), running, snapshot)
+            changes = self._changes(turn, found, snapshot, number)
+            run = self._run(turn, changes, running, snapshot, launches=launches, work_bytes=work_bytes)
             kept = sum(before is now.token for before, now in zip(turn.loops, running, strict=False))
             path = self.repertoire.take_in(run, turn.head, Path(head, kept, depth), snapshot.flags)
             for name, change in run.changes.items() if len(path.runs) > 1 else ():
@@ -155,7 +156,16 @@ class Recorder:
         self._in_reach, self.repertoire.arrival = set(snapshot.readings), path
         return path
 
-    def _run(self, turn: _Turn, changes: dict[int, Change], running: list[Loop], snapshot: Snapshot) -> Run:
+    def _run(
+        self,
+        turn: _Turn,
+        changes: dict[int, Change],
+        running: list[Loop],
+        snapshot: Snapshot,
+        *,
+        launches: int,
+        work_bytes: int,
+    ) -> Run:
         values, sources = turn.values | draws.values, snapshot.followed.items()
         stepped = {site: number for site, number in tape.steps if not number.is_used and type(number) is TracedInt}
         return Run(
@@ -167,8 +177,8 @@ class Recorder:
             draws=draws.samplers(),
             sources=frozenset(name for name, _ in sources if self.names.of(name, "taken") in changes),
             models=self.models,
-            work_bytes=_work_bytes() - turn.work_bytes,
-            launches=driver.launches() - turn.launches,
+            work_bytes=work_bytes,
+            launches=launches,
             level=allocator.level(),
             is_data_varied=any(isinstance(each, Source) and each.data.is_varied for _, each in sources),
         )

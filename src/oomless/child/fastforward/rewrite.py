@@ -20,7 +20,8 @@ from oomless.child.script import syntax, user_code
 _NEVER_STEERED = {"forward", "__getitem__", "__iter__"}  # their loops are part of a step
 _MAKERS = ("now", "utcnow", "default_rng", "Generator", "RandomState")
 _EXPRESSIONS = ("value", "test", "iter", "subject", "body", "elt", "key")  # the fields that may hold one to follow
-_HOLDERS = (ast.stmt, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_HOLDERS = (ast.stmt, *operations.SCOPES)
+_REPEATING = (ast.For, ast.While, ast.FunctionDef, ast.AsyncFunctionDef, *operations.SCOPES)
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -33,7 +34,7 @@ class _Rewriter(ast.NodeTransformer):
         self._imports_numba = "numba" in syntax.imported(original)  # which compiles a function's bytecode
 
     def visit(self, node: ast.AST) -> Any:
-        may_repeat = isinstance(node, (ast.For, ast.While, ast.FunctionDef, ast.AsyncFunctionDef, *_HOLDERS[1:]))
+        may_repeat = isinstance(node, _REPEATING)
         self._nesting += may_repeat
         node = super().visit(node)
         if isinstance(node, _HOLDERS) and (self._depth or (self._nesting and not self._imports_numba)):
