@@ -11,6 +11,7 @@ setup: .venv/.installed
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
 	$(BIN)/python -m pip install --quiet --constraint requirements-dev.lock --editable '.[dev]'
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 # The example is meant to run out of memory, which is exit status 1.

@@ -59,7 +59,7 @@ def _restart_under_the_runner() -> None:
 def _collect_seldom_while_importing() -> None:
     """A fifth of the import's time goes to collections that find nothing. The script's own come as they would."""
     young, middle, old = gc.get_threshold()
-    gc.set_threshold(200_000, middle, old)
+    gc.set_threshold(2_000_000, middle, old)
 
     def collect_as_usual() -> None:
         # A full collection waits for a quarter more objects, and Python leaves the frozen ones out of that count.

@@ -139,7 +139,7 @@ class Feed(Source):
         rows, started = self._data, sources.effort_seconds()
         likely = [first + at for at in self._likely(first, end)]
         is_known = rows.is_exact or rows.rows_read >= (rows.rows or sources.UNKNOWN_TOTAL)
-        budget_seconds = sources.LEAST_READING_SECONDS / 2 if is_known else rows.budget_seconds
+        budget_seconds = sources.LEAST_READING_SECONDS / 2 / rows.passes**2 if is_known else rows.budget_seconds
         maxima = Maxima({})
         for count, position in enumerate(itertools.chain(likely, _spread(first, end)), 1):
             spent = sources.effort_seconds() - started

@@ -185,11 +185,15 @@ def apply(frame: FrameType, function: Callable[..., Any], form: str, *operands: 
     if function is operator.eq and any(getattr(each, "looked_up_at", None) == site_of(frame) for each in operands):
         return result
     texts = list(map(_text, operands))
-    if function in (operator.eq, operator.ne) and not is_live(operands[1]):
+    if function not in (operator.eq, operator.ne):
+        return conclude(frame, result, form.format(*texts), operands, is_stepping)
+    is_equal = bool(result) is (function is operator.eq)  # the same answer, whether or not the other is yet followed
+    if is_live(operands[1]):
+        conclude(frame, is_equal, "({} == {})".format(*texts), operands, is_stepping)
+    else:
         operands[0].is_used = True
-        tape.note(frame, texts[0], bool(result) is (function is operator.eq), {plain(unboxed(operands[1]))})
-        return result
-    return conclude(frame, result, form.format(*texts), operands, is_stepping)
+        tape.note(frame, texts[0], is_equal, {plain(unboxed(operands[1]))})
+    return result
 
 
 def conclude(frame: FrameType, result: Any, formula: str, operands: Sequence[Any], is_stepping: bool) -> Any:

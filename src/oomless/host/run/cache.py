@@ -18,7 +18,7 @@ LIMIT_VARIABLE = "OOMLESS_CACHE_GIB"
 DEFAULT_LIMIT_GIB = 20.0
 INTERVAL_S = 3600  # measuring walks every file, which is too slow for each check
 IN_USE_S = 6 * 3600  # a check that still runs may need what it opened this long ago
-_SHELVES = ("hub", "prepared", "mapped")
+_SHELVES = ("hub", "prepared", "mapped", "imports")
 _UNPROTECTED = "unprotected"
 
 
