@@ -55,9 +55,11 @@ def _placeholder_on_host() -> None:
 
     @around(torch.UntypedStorage, "cpu")
     def cpu(original: Any, storage: Any) -> Any:
-        if storage.device.type != "cuda" or storage.nbytes() <= _LARGE_BYTES or storage._cdata in shadows.known:
+        if storage.device.type != "cuda" or storage._cdata in shadows.known:
             return original(storage)
         copy = torch.UntypedStorage(storage.nbytes(), device="cpu")
+        if storage.nbytes() <= _LARGE_BYTES:
+            return copy.fill_(0)
         placeholders.adopt_storage(copy)
         return copy
 
