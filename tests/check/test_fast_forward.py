@@ -400,6 +400,65 @@ LATE_CHANGES = {
         """
         for pick in ("random.choice([0, 0, 1])", "[0, 0, 1][number % 3]")
     },
+    "a hash of the counter": """
+        import hashlib
+        for number in range(200_000):
+            step(TOO_LONG if int(hashlib.md5(str(number).encode()).hexdigest(), 16) % 50_000 == 7 else 16)
+    """,
+    "functions of torch": """
+        count = torch.zeros((), dtype=torch.long, device="cuda")
+        for number in range(200_000):
+            count.add_(1)
+            warmth = torch.sigmoid(torch.tensor(number / 1e5)).item()
+            step(TOO_LONG if 0.7 < warmth < 0.71 and torch.remainder(count, 1000) == 0 else 16)
+    """,
+    "a loop over a tensor": """
+        for number in torch.arange(30_000):
+            step(TOO_LONG if number == 4321 else 16)
+    """,
+    "a float that is scaled in place": """
+        for number in range(1_000_000):
+            share = 1e-6
+            share *= number
+            step(TOO_LONG if 0.3 < share < 0.31 else 16)
+    """,
+    "a prompt that grows": """
+        prompt = "a"
+        for _ in range(TOO_LONG):
+            prompt += " w"
+            step(len(prompt))
+    """,
+    "a cycle of flags": """
+        import itertools
+        flags = itertools.cycle([False] * 4999 + [True])
+        for _ in range(100_000):
+            step(TOO_LONG if next(flags) else 16)
+    """,
+    "the first after a shuffle": """
+        lengths = [16] * 999 + [TOO_LONG]
+        for _ in range(20_000):
+            random.shuffle(lengths)
+            step(lengths[0])
+    """,
+    "another subset in each epoch": """
+        rows = [torch.ones(TOO_LONG if at == 777 else 16, dtype=torch.long) for at in range(20_000)]
+        torch.manual_seed(0)
+        for epoch in range(2000):
+            subset = torch.utils.data.Subset(rows, torch.randperm(20_000)[:200])
+            for tokens in DataLoader(subset, 4, collate_fn=padded):
+                step(tokens)
+    """,
+    "a table that only a rare step reads": """
+        lengths = [TOO_LONG if at == 61 else 16 for at in range(100)]
+        for number in range(100_000):
+            step(lengths[number // 1000] if number % 1000 == 999 else 16)
+    """,
+    "the second of two chained loaders": """
+        import itertools
+        rows = [torch.ones(TOO_LONG if at == 14_321 else 16, dtype=torch.long) for at in range(18_000)]
+        for tokens in itertools.chain(*(DataLoader(part, collate_fn=padded) for part in (rows[:9000], rows[9000:]))):
+            step(tokens)
+    """,
     "rows in no order": """
         rows = [torch.ones(TOO_LONG if at == 4321 else 16, dtype=torch.long) for at in range(9000)]
         order = torch.randperm(9000).tolist()
@@ -414,6 +473,47 @@ def test_one_late_step_that_differs_is_run(project, kind):
     outcome = project.rehearse(SETUP, LATE_CHANGES[kind])
     assert outcome.verdict == "out_of_memory"
     assert outcome.report["steps_run"] < 100
+
+
+@pytest.mark.parametrize(
+    "is_late", ["0.3 * count <= number < 0.301 * count", "int(float(number) / 1000) == 377", "random.random() < 1e-4"]
+)
+def test_late_step_of_a_loop_in_an_installed_package_is_run(project, is_late):
+    engine = f"""
+        import random, torch
+        def fit(model, count):
+            for number in range(count):
+                model(torch.ones(200_000 if {is_late} else 16, dtype=torch.long).cuda()).mean().backward()
+    """
+    project.write("site-packages/engine.py", engine)
+    script = "import sys; sys.path.append('site-packages')\nimport engine\nengine.fit(model, 1_000_000)"
+    outcome = project.rehearse(SETUP, script)
+    assert outcome.verdict == "out_of_memory"
+    assert outcome.report["steps_run"] < 100
+
+
+def test_steps_are_not_skipped_past_a_test_that_cannot_be_foretold(project):
+    script = """
+        import statistics
+        for number in range(100_000):
+            step(TOO_LONG if statistics.fmean([number, 0]) == 1050 else 16)
+    """
+    outcome = project.rehearse(SETUP, script)
+    assert outcome.failure["step"] == 2101
+    assert outcome.notes("cannot be foretold")
+
+
+def test_mask_that_is_made_on_the_host_from_unknown_values_selects_all(project):
+    script = """
+        rows = torch.ones(400, 500, dtype=torch.long)
+        scores = model(rows[:, 0].cuda()).detach().cpu().numpy().max(1)
+        is_sure, is_long = scores > 50, rows.sum(1) > 500
+        step(rows[{}])
+    """
+    outcome = project.rehearse(SETUP, script.format("is_sure"))
+    assert outcome.verdict == "out_of_memory"
+    assert outcome.notes("largest possible")
+    project.rehearse(SETUP, script.format("is_long")).fits()
 
 
 @pytest.mark.parametrize(
@@ -516,8 +616,10 @@ def test_one_loop_through_sets_of_two_lengths_is_skipped_with_its_epochs(project
 
 UNFOLLOWED = """
     import hashlib
-    for number in range(10_000):
-        byte = hashlib.md5(b"%d" % number).digest()[0]
+    state = hashlib.md5()
+    for _ in range(10_000):
+        state.update(b"x")
+        byte = state.digest()[0]
         step({})
 """
 
@@ -536,6 +638,17 @@ def test_dict_by_row_is_bounded_by_the_rows_and_has_them_all(project):
             for rows in loader:
                 step()
                 cache.update({row: torch.empty(1 << 14, device="cuda") for row in rows.tolist()})
+    """
+    assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx(4000 << 16, rel=0.15)
+
+
+def test_cache_by_name_is_full_after_the_first_shuffled_epoch(project):
+    script = """
+        cache, loader = {}, DataLoader([f"{at}_left.png" for at in range(4000)], 8, shuffle=True)
+        for epoch in range(50):
+            for names in loader:
+                step()
+                cache.update({name: torch.empty(1 << 14, device="cuda") for name in names if name not in cache})
     """
     assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx(4000 << 16, rel=0.15)
 

@@ -68,8 +68,7 @@ def _statement(filename: str, line: int) -> ast.If | None:
 
 
 def _is_ranking(test: ast.expr) -> bool:
-    ranks = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
-    if not (isinstance(test, ast.Compare) and len(test.ops) == 1 and isinstance(test.ops[0], ranks)):
+    if not syntax.is_ranking(test):
         return False
     # An object that was handed a loss still knows its settings, as in `accelerator.num_processes > 1`.
     limit = getattr(test.comparators[0], "value", None)

@@ -169,6 +169,8 @@ def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tu
 
 def lengthened(array: Any, axis: int, size: int) -> Any:
     """Return it as if more had been joined on along this axis, repeating what it has."""
+    if type(array) is str:
+        return (array * math.ceil(size / len(array)))[:size]
     shape = (*array.shape[:axis], size, *array.shape[axis + 1 :])
     is_large = torch.Size(shape).numel() > 16 * shadows.SMALL_FLOATS
     if not isinstance(array, Tensor):

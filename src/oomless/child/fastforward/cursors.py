@@ -9,9 +9,12 @@ import types
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from oomless.child.fastforward import extents, state
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.loaders import Batches, loaders
+from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.sources import Data, Stream
 from oomless.child.fastforward.state import Followed
 from oomless.child.fastforward.tables import tables
@@ -136,6 +139,9 @@ class Cursor(Followed):
     def _numbered(self, item: Any, path: tuple[int, ...]) -> Any:
         if type(item) is tuple and len(path) < 2 and len(item) <= 8:
             return tuple(self._numbered(part, (*path, at)) for at, part in enumerate(item))
+        is_scalar = type(item) is Tensor and not item.ndim and item.is_cpu  # as from `torch.arange`
+        if is_scalar and is_live(number := self._numbered(item.item(), path)):
+            scalars.follow_tensor(item, number)
         if type(item) is not int and not isinstance(item, float):
             return item
         position = plain(self.position)

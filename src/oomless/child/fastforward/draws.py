@@ -1,4 +1,4 @@
-"""Random numbers that the user's code draws in a loop. Each is made to take its extremes, and is traced.
+"""Random numbers that the user's code or its packages draw in a loop. Each is made to take its extremes, and is traced.
 
 A distribution is known only by samples from a generator of ours, so all are followed alike.
 """
@@ -13,8 +13,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from oomless.child.fastforward.traced import Site, conclude, site_of, tape, traced
-from oomless.child.script import user_code
+from oomless.child.fastforward.traced import Site, conclude, is_watched, site_of, tape, traced
 from oomless.common.user_code import is_ours
 
 Sampler = Callable[[int], list[Any]]  # given how many to draw
@@ -109,7 +108,7 @@ class Draws:
 
     @property
     def is_wanted(self) -> bool:
-        return bool(tape.turn) and not self._left_alone and user_code.is_users(caller())
+        return bool(tape.turn) and not self._left_alone and is_watched(caller())
 
     def _hand_out(self, value: Any, arguments: list[Any], extremes: Callable[[], list[Any]]) -> tuple[_Draw, Any]:
         site = site_of(caller())
@@ -148,13 +147,15 @@ class Draws:
         self.values.setdefault(draw.name, value)
         return value
 
-    def pick(self, options: Sequence[Any], at: int, weights: Sequence[float] | None = None) -> int:
+    def pick(
+        self, options: Sequence[Any], at: int, weights: Sequence[float] | None = None, most_options: int = _MOST_OPTIONS
+    ) -> int:
         """Return the index of the option to hand out: each of a few in turn, or the largest of many."""
 
         def extremes() -> list[int]:
             possible = [at for at in range(len(options)) if weights is None or weights[at] > 0]
             possible.sort(key=lambda at: -self.size_of(options[at]))
-            return possible if len(possible) <= _MOST_OPTIONS else possible[:1]
+            return possible if len(possible) <= most_options else possible[:1]
 
         draw, at = self._hand_out(at, [len(options)], extremes)
         if draw.name not in self.values and self._traces_choices and len(options) <= _MOST_VALUES:

@@ -7,9 +7,12 @@ those as it always does. The result gets a formula if the operation has no side 
 import contextlib
 import itertools
 import math
+import re
 from collections.abc import Hashable, Sequence
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
+
+from torch import Tensor
 
 from oomless.child.fastforward import extents, paths, state, traced
 from oomless.child.fastforward.operands import (
@@ -24,8 +27,9 @@ from oomless.child.fastforward.operands import (
     listed,
     written,
 )
+from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.tables import tables
-from oomless.child.fastforward.traced import TracedInt, is_live, plain, tape, unboxed
+from oomless.child.fastforward.traced import TracedInt, is_bystander, is_live, plain, tape, unboxed
 
 _MOST_KEYS = 64  # a larger table in which a step finds its key holds rows, and no schedule
 
@@ -38,6 +42,14 @@ def _is_asked(form: str, operands: Sequence[Any]) -> bool:
     kinds = [type(each) for each in operands[is_call:] if each is not UNKNOWN]
     pairs = itertools.permutations(kinds, 2) if is_call else itertools.pairwise(kinds)
     return {*kinds} <= {*traced.NUMBERS} and (float, TracedInt) not in pairs and not form.startswith(("{}.", "''"))
+
+
+def _is_unseen(value: Any, form: str, operands: Sequence[Any]) -> bool:
+    """Return whether a function that takes no note of traced numbers has made this number of one."""
+    if type(unboxed(value)) not in (int, float) or not re.match(r"{}(\.\w+)?\(", form):
+        return False
+    module = operands[0].__name__ if type(operands[0]) is ModuleType else None
+    return is_bystander(module) and module != "random"
 
 
 class Expressions:
@@ -59,12 +71,16 @@ class Expressions:
             self._turn, self._derived, self._parts = tape.turn, {}, {}
         if form.startswith(("{}[{}]", "{}[({},", "{}[{},")):
             tables.note_index(*operands[:2])
+        if type(value) is Tensor and value.numel() == 1 and (call := re.match(r"{}\.(\w+)\(", form)):
+            scalars.follow_call(frame, call[1], value, operands)
         if followed := [each for each in operands if is_live(each) or id(each) in self._derived]:
             for table in (each for each in operands if issubclass(type(each), TABLES)):
                 self._note_lookups(frame, table, followed)
             is_lost = value is not None and not is_live(value) and not _is_asked(form, operands)
             if is_lost and is_small(value) and self._is_repeatable(value, form, operands):
-                value = self._derive(frame, value, form, operands)
+                value = self._derive(frame, value, self._formula(form, operands), operands, form.endswith(".item()"))
+            elif is_lost and _is_unseen(value, form, operands):
+                value = self._derive(frame, value, paths.OPAQUE, operands, is_item=False)
         if key is not None:
             self._parts[key] = held(value, is_attribute=form.startswith("{}.") and "(" not in form)
         return value
@@ -98,13 +114,15 @@ class Expressions:
             return str(operand.formula) if operand.box is None else f"numpy.asarray({operand.formula})[()]"
         return written(operand)
 
-    def _derive(self, frame: FrameType, value: Any, form: str, operands: Sequence[Any]) -> Any:
-        formula = f"({form.removesuffix('.item()').format(*map(self._text, operands))})"  # a forecast has many at once
+    def _formula(self, form: str, operands: Sequence[Any]) -> str:
+        return f"({form.removesuffix('.item()').format(*map(self._text, operands))})"  # a forecast has many at once
+
+    def _derive(self, frame: FrameType, value: Any, formula: str, operands: Sequence[Any], is_item: bool) -> Any:
         is_boxed = state.is_array(value) and math.prod(value.shape) == 1
         number = value.item() if is_boxed else plain(value)
         if type(unboxed(number)) in (bool, int, float):
             numbers = [self._derived[id(each)][2] if id(each) in self._derived else each for each in operands]
-            whole = f"numpy.squeeze({formula})[()]" if is_boxed or form.endswith(".item()") else formula
+            whole = f"numpy.squeeze({formula})[()]" if is_boxed or is_item else formula
             number = traced.conclude(frame, number, paths.checked(whole), numbers, type(unboxed(number)) is int)
             if not is_boxed:
                 return number

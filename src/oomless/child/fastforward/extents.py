@@ -112,7 +112,7 @@ def _add(extent: Extent, path: tuple[Any, ...], value: Any) -> None:
         _note(extent, path, tuple(value.shape), "padded" if _is_padded(value) else "full")
         if (lengths := lengths_in(value)) is not None:
             _add(extent, path, int(lengths.max()))
-    elif type(number := unboxed(value)) is int:
+    elif type(number := unboxed(value)) in (bool, int):
         extent[path, CONTENTS] = max(extent.get((path, CONTENTS), 0), number)
     elif kind in (str, bytes):
         _note(extent, path, ((kind is str and file_bytes(value)) or len(value),), "text")

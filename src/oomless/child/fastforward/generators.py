@@ -12,6 +12,7 @@ from oomless.runtime.hooks.imports import when_imported
 from oomless.runtime.hooks.patching import around
 
 _NOT_NUMBERS = ("seed", "get", "set", "shuffle", "permut", "spawn", "choice", "sample", "bit_generator")
+_MOST_SHUFFLED = 100_000
 _followed_kinds: dict[type, type] = {}  # of NumPy's generators, whose own classes take no patch
 
 
@@ -46,6 +47,14 @@ def _follow_numbers(owner: Any, own: Any, sample: Callable[..., list[Any]]) -> N
             around(owner, name, optional=True)(functools.partial(draw, method))
 
 
+def _shuffle(original: Any, *args: Any) -> None:
+    """The script may use only the first few, so the largest comes first once."""
+    original(*args)
+    if draws.is_wanted and type(items := args[-1]).__mro__[-2] is list and 0 < len(items) <= _MOST_SHUFFLED:
+        at = draws.pick(items, 0, most_options=1)
+        items[:1], items[at : at + 1] = list.copy(items)[at : at + 1], list.copy(items)[:1]
+
+
 def _follow_python(owner: Any) -> None:
     """`owner` is the module, or the class, whose methods take the generator first."""
     skip = int(isinstance(owner, type))
@@ -68,6 +77,7 @@ def _follow_python(owner: Any) -> None:
     _follow_numbers(owner, random.Random(0), sample)
     for name in ("choice", "choices", "sample"):
         around(owner, name)(choose)
+    around(owner, "shuffle")(_shuffle)
 
 
 def _follow_numpy(module: Any) -> None:

@@ -79,7 +79,7 @@ def _columns(holder: Any, rows: int, depth: int = 3) -> Iterator[Tensor]:
             yield from _columns(holder.tolist(), rows)
         elif holder.ndim == 2 and len(holder) == rows and (filled := extents.lengths_in(holder)) is not None:
             yield filled
-    elif kind in (list, tuple) and len(holder) == rows:
+    elif issubclass(kind, (list, tuple)) and len(holder) == rows:
         if 0 < rows <= _MOST_ROWS:
             yield torch.tensor(list(map(_size, holder)), device="cpu")
     elif depth:

@@ -1,5 +1,6 @@
 """A DataLoader's iterator that can be moved on, and that finds its worst batches by making them."""
 
+import collections
 import contextlib
 import copy
 import itertools
@@ -19,7 +20,7 @@ from oomless.child.fastforward import extents, lengths, sources
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.extents import Extent, Maxima
 from oomless.child.fastforward.sources import Data, Source, Stream
-from oomless.child.fastforward.state import Followed
+from oomless.child.fastforward.state import Followed, SpareKey
 from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.traced import plain, tape
 from oomless.child.process import representatives
@@ -30,6 +31,7 @@ from oomless.runtime.hooks.patching import around, relay
 
 _MOST_ROWS = 2_000_000  # of an epoch's order that are drawn; later positions repeat these
 _WHOLE_SHARE = 0.9
+_FEWEST_SUBSETS = 3  # two may be a fixed split
 _SAMPLE_SECONDS = 1.5  # for data that could not be read to its end in any case
 
 
@@ -45,6 +47,15 @@ class Rows(Data):
         self.is_wanted_whole = False  # passes are skipped that would come to the rest
         self.is_exact = lengths.is_exact(dataset)
         self.stored: list[Tensor | None] = []  # once they are read
+        self.has_shown_all = False  # in an earlier pass
+        self._first_keys: Any = None
+
+    def in_place_of(self, keys: Any) -> Any:
+        """A cache by name would miss the rows whose steps were skipped, so later passes repeat a batch that was run."""
+        if self._first_keys is None or not (self.has_shown_all and SpareKey.__subclasses__()):
+            self._first_keys = keys if self._first_keys is None else self._first_keys
+            return keys
+        return self._first_keys[: len(keys)] if type(keys) is list else self._first_keys
 
 
 def _shuffler(sampler: Any) -> Any:
@@ -91,6 +102,7 @@ class Feed(Source):
         self._largest: dict[int, Any] = {}  # batches as they were measured: a row may be cropped at random
         self._read_until = 0
         self._mix: list[Any] | None = None  # to be served in place of the next batch
+        rows.has_shown_all |= rows.passes > 0 and rows.share >= _WHOLE_SHARE
         rows.passes += 1
         rows.rows = _length(loader.dataset)
 
@@ -106,7 +118,7 @@ class Feed(Source):
             raise StopIteration
         position, is_last = plain(self.position), self.position + 1 == self.total  # which may have fewer rows
         keys, self._mix = self._mix if self._mix and not is_last else self._keys(position), None
-        self._batches._sampler_iter = iter([keys])
+        self._batches._sampler_iter = iter([keys if position in self._stops else self._data.in_place_of(keys)])
         batch = next(self._batches)
         extent, measured = extents.of(batch), self._measured.get(position)
         if measured is not None and position in self._largest and sum(extent.values()) < sum(measured.values()):
@@ -222,6 +234,7 @@ class Batches(Followed):
         self._uncounted = loader if loader.num_workers else None
         alone = copy.copy(loader)
         vars(alone).update(num_workers=0, timeout=0, persistent_workers=False)
+        vars(alone)["dataset"] = loaders.with_longest_rows(loader.dataset)
         if loader.num_workers and loader.worker_init_fn is not None and not PLAN.full:
             _start_as_worker(loader)
         batches = original(loader) if PLAN.full else dataloader._SingleProcessDataLoaderIter(alone)
@@ -229,7 +242,7 @@ class Batches(Followed):
         if PLAN.full or isinstance(loader.dataset, data.IterableDataset):
             self.source: Feed | Stream = Stream(rows, batches, _length(loader))
         else:
-            self.source = Feed(rows, loader, batches)
+            self.source = Feed(rows, alone, batches)
 
     def __iter__(self) -> "Batches":
         return self
@@ -269,6 +282,7 @@ class Loaders:
         self.passes: list[Rows] = []
         self._latest: weakref.ref[Batches] | None = None
         self._rows: dict[int, Rows] = {}
+        self._subsets: dict[object, set[object]] = collections.defaultdict(set)  # by their dataset and their length
 
     @property
     def latest(self) -> Batches | None:
@@ -285,6 +299,16 @@ class Loaders:
             with contextlib.suppress(TypeError):  # a list cannot say when it goes
                 weakref.finalize(dataset, self._rows.pop, key, None)
         return self._rows[key]
+
+    def with_longest_rows(self, subset: Any) -> Any:
+        """If each epoch makes another subset of one dataset, those that are skipped may have any of its rows."""
+        if type(subset) is not data.Subset or PLAN.full or not tape.turn:
+            return subset
+        earlier = self._subsets[id(subset.dataset), len(subset)]
+        earlier.add(tuple(map(int, subset.indices[:16])))
+        if len(earlier) < _FEWEST_SUBSETS or (stored := lengths.stored(subset.dataset)) is None:
+            return subset
+        return data.Subset(subset.dataset, [*_longest_rows(stored, None), *map(int, subset.indices)][: len(subset)])
 
     def needs_another_pass(self, passes: range, repeats: int) -> bool:
         """Before so many repeats of these passes are skipped. Those would draw rows that no pass has come to."""

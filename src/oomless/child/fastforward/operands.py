@@ -4,6 +4,7 @@ import bisect
 import datetime
 import decimal
 import fractions
+import hashlib
 import math
 import pickle
 import sys
@@ -20,7 +21,7 @@ _MOST_ITEMS = 256
 _MOST_GROWING_KEYS, _MOST_KEYS = 8, 1024
 TABLES: tuple[Any, ...] = (dict, set, frozenset, type({}.keys()))
 _NUMPY = sys.modules.get("numpy")
-_MODULES: list[Any] = [bisect, datetime, decimal, fractions, math, zlib, *filter(None, [_NUMPY])]
+_MODULES: list[Any] = [bisect, datetime, decimal, fractions, hashlib, math, zlib, *filter(None, [_NUMPY])]
 ASKING: tuple[Any, ...] = (abs, bool, divmod, max, min, pow, round)  # they leave the work to the numbers
 _NAMES = {
     id(member): f"{module.__name__}.{name}"
@@ -32,6 +33,7 @@ _BUILT_IN: tuple[Any, ...] = (*ASKING, bin, float, format, hash, hex, int, len, 
 _NAMES |= {id(each): each.__name__ for each in (*_MODULES, *_BUILT_IN)}
 _NAMES[id(scalars.length)] = "len"
 _VALUES = (int, float, bool, type(None), range, datetime.timedelta, decimal.Decimal, fractions.Fraction)
+_HASHES = type(hashlib.md5()), type(hashlib.sha256()), hashlib.blake2b, hashlib.blake2s
 UNKNOWN = object()
 
 _constants: dict[int, Any] = {}
@@ -48,7 +50,7 @@ def is_small(value: Any) -> bool:
         return not issubclass(kind, torch.Tensor) and not value.dtype.hasobject and value.size <= _MOST_ITEMS
     if kind in (list, tuple, WatchedList):
         return len(value) <= _MOST_ITEMS and all(type(item) is not list and is_small(item) for item in value)
-    return kind in _VALUES or (kind in (str, bytes) and len(value) <= _MOST_ITEMS)
+    return kind in (*_VALUES, *_HASHES) or (kind in (str, bytes) and len(value) <= _MOST_ITEMS)
 
 
 def is_known(value: Any) -> bool:
@@ -77,16 +79,20 @@ def frozen(value: Any) -> Any:
         return array
     if isinstance(value, (list, tuple)):
         return tuple(map(frozen, value))
+    if type(value) in _HASHES:
+        return value.copy()
     return plain(value) if getattr(value, "box", None) is None else value.box
 
 
 def listed(value: Any) -> Any:
-    return frozen(value.tolist() if hasattr(value, "tolist") else value)
+    return value.digest() if type(value) in _HASHES else frozen(value.tolist() if hasattr(value, "tolist") else value)
 
 
 def written(operand: Any) -> str:
     """Return a constant as it stands in a formula."""
-    if not is_small(operand):  # the end of a chain of comparisons that was not reached stops a forecast
+    if (
+        not is_small(operand) or type(operand) in _HASHES
+    ):  # the end of a chain of comparisons that was not reached stops a forecast
         return _NAMES.get(id(operand), "unknown")
     if type(constant := frozen(operand)) in (int, float):
         return f"({constant!r})"

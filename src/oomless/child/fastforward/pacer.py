@@ -18,7 +18,7 @@ from oomless.child.fastforward.loaders import loaders
 from oomless.child.fastforward.loops import Loop, Loops
 from oomless.child.fastforward.moving import move
 from oomless.child.fastforward.notes import Notes, Place
-from oomless.child.fastforward.paths import Path
+from oomless.child.fastforward.paths import Path, is_opaque
 from oomless.child.fastforward.planning import Planner
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.scalars import scalars
@@ -132,6 +132,8 @@ class Pacer:
             ".".join(self._recorder.names.keys(name)) for name in changes if arrival and name not in arrival.formulas
         ]
         what = f" No rule was found for `{'`, `'.join(list(filter(None, names))[:3])}`." if any(names) else ""
+        for test in filter(is_opaque, arrival.runs[-1].tests if arrival else ()):
+            what = f" Line {test.site[1]} tests a function of a counter that cannot be foretold."  # type: ignore[index]
         channel.caveat(f"The loop at {loop.place} was run step by step: its steps did not repeat.{what}")
 
     def _jump(self, place: Place, landing: Landing) -> float:

@@ -21,6 +21,7 @@ from oomless.child.tracking.allocator import Level
 Values = dict[int, Any]  # by the variable's name
 FUNCTIONS: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "among": lambda value, others: value in others}
 FUNCTIONS |= {"math": math, "each": lambda value, *variables: value}
+OPAQUE = "opaque()"  # stands in a formula for a function that a forecast does not have
 _REMEMBERED_RUNS = 6
 _DRIFTING_RUNS, _STEADY_RUNS = 3, 24  # so many surprises among so many runs
 _DISUSED_TURNS = 32
@@ -41,6 +42,11 @@ def names_in(formula: str) -> frozenset[int]:
 def checked(formula: str) -> str:
     """Mark one that a forecast may not be able to work out for many steps at once."""
     return f"each({formula}, {', '.join(f'v[{name}]' for name in sorted(names_in(formula)))})"
+
+
+def is_opaque(test: Test) -> bool:
+    """No forecast can work it out, so the path that makes it is never skipped."""
+    return OPAQUE in test.formula
 
 
 def condition(test: Test) -> str:

@@ -111,7 +111,7 @@ class Planner:
         landing = next((each for each in reversed(outlook.landings) if each.iterations <= outlook.covered - lead), None)
         if landing is None or landing.iterations < notes.shortest_jump:
             if outlook.covered < notes.shortest_jump:  # or else a commoner path than this may jump
-                notes.resting_until = notes.lookups.position + outlook.covered
+                notes.resting_until = max(notes.resting_until, notes.lookups.position + outlook.covered)
             draws.force(outlook.draws, 1)
             return None
         draws.force(outlook.draws, outlook.covered - landing.iterations + 1)

@@ -167,10 +167,11 @@ class Recorder:
         work_bytes: int,
     ) -> Run:
         values, sources = turn.values | draws.values, snapshot.followed.items()
+        tests = [test for test in tape.tests if paths.is_opaque(test) or paths.holds(test, values)]
         stepped = {site: number for site, number in tape.steps if not number.is_used and type(number) is TracedInt}
         return Run(
             loop=turn.loops[-1],
-            tests=[test for test in tape.tests if paths.holds(test, values)] + self._limits(turn, changes, running),
+            tests=tests + self._limits(turn, changes, running),
             changes=changes,
             values=self.values(snapshot),
             quantities={s: n for s, n in stepped.items() if paths.holds(Test(s, n.formula, True, {plain(n)}), values)},

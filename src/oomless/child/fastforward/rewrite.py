@@ -15,7 +15,8 @@ from oomless.child import forking
 from oomless.child.fastforward import generators, operations, steering
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.operations import through
-from oomless.child.script import syntax, user_code
+from oomless.child.fastforward.traced import is_users_package
+from oomless.child.script import selections, syntax, user_code
 
 _NEVER_STEERED = {"forward", "__getitem__", "__iter__"}  # their loops are part of a step
 _MAKERS = ("now", "utcnow", "default_rng", "Generator", "RandomState")
@@ -25,8 +26,8 @@ _REPEATING = (ast.For, ast.While, ast.FunctionDef, ast.AsyncFunctionDef, *operat
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, filename: str) -> None:
-        self._filename, original = filename, user_code.trees[filename]
+    def __init__(self, filename: str, original: ast.Module) -> None:
+        self._filename, self._masks = filename, selections.masks(original)
         loops = (node for node in ast.walk(original) if isinstance(node, (ast.For, ast.While)))
         self._steered = {(loop.lineno, loop.col_offset) for loop in loops if syntax.may_use_the_gpu(loop, original)}
         self._depth = 0  # in those loops
@@ -78,6 +79,17 @@ class _Rewriter(ast.NodeTransformer):
         node.test = self._watched_test(node.test)
         return node
 
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        at = node.lineno, node.col_offset
+        return through("mask", node, at, at=node) if at in self._masks else node
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+        self.generic_visit(node)
+        if self._depth and isinstance(node.target, ast.Name):
+            node.value = through("widened", node.value, ast.Name(node.target.id, ast.Load()), at=node.value)
+        return node
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         name = syntax.called_name(node)
@@ -108,7 +120,8 @@ class _Rewriter(ast.NodeTransformer):
 
 def rewritten(tree: ast.Module, filename: str) -> ast.Module:
     """Return the tree to compile in place of this one, which is changed. `user_code.trees` must have the original."""
-    return ast.fix_missing_locations(forking.with_waiting_point(_Rewriter(filename).visit(tree)))
+    original = user_code.trees[filename]
+    return ast.fix_missing_locations(forking.with_waiting_point(_Rewriter(filename, original).visit(tree)))
 
 
 def compile_users(source: str | bytes, filename: str) -> CodeType:
@@ -123,14 +136,29 @@ class _Loader(SourceFileLoader):
         return compile_users(self.get_data(self.path), self.path)
 
 
+class _PackageLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType | None:
+        """A module with a training loop is rewritten too, though it does not become the user's."""
+        if b"backward(" in (source := self.get_data(self.path)):
+            original = ast.parse(source, self.path)
+            loops = (node for node in ast.walk(original) if isinstance(node, syntax.Loop))
+            if any(syntax.called_name(node) == "backward" for loop in loops for node in syntax.reach(loop, original)):
+                tree = _Rewriter(self.path, original).visit(ast.parse(source, self.path))
+                return compile(ast.fix_missing_locations(tree), self.path, "exec", dont_inherit=True)
+        return super().get_code(fullname)
+
+
 class _Finder(PathFinder):
     @classmethod
     def find_spec(
         cls, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         spec = PathFinder.find_spec(fullname, path, target)
-        if spec and type(spec.loader) is SourceFileLoader and user_code.is_users_module(fullname, spec.loader.path):
-            spec.loader = _Loader(fullname, spec.loader.path)
+        if spec and type(spec.loader) is SourceFileLoader:
+            if user_code.is_users_module(fullname, spec.loader.path):
+                spec.loader = _Loader(fullname, spec.loader.path)
+            elif is_users_package(fullname):
+                spec.loader = _PackageLoader(fullname, spec.loader.path)
         return spec
 
 

@@ -35,7 +35,7 @@ from oomless.child.fastforward.state import (
     slots_of,
 )
 from oomless.child.fastforward.traced import NUMBERS, is_bystander, plain
-from oomless.child.script import user_code
+from oomless.child.script import syntax, user_code
 
 _MOST_ITEMS = 64  # of a list that is looked into; a longer one is data
 _MOST_ENTRIES = 1024  # of a dict
@@ -91,6 +91,8 @@ class Snapshot:
             elif kind not in _ATOMS:
                 if id(value) not in self._seen:
                     self._waiting.append((self._names.of(name, label), value, Place(holder, key, at), depth))
+            elif kind is str and type(key) is str and syntax.is_named([key]):  # such as a prompt that grows
+                self.readings[self._names.of(name, label)] = Reading(Kind.AXIS, len(value), Place(holder, key), value)
             elif value is True or value is None:
                 flags[label] = value
             elif kind is torch.nn.Parameter:

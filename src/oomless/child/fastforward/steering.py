@@ -10,11 +10,11 @@ from typing import Any
 from oomless.child.fastforward import generators
 from oomless.child.fastforward.branches import branches
 from oomless.child.fastforward.clock import clock
-from oomless.child.fastforward.traced import tape
-from oomless.child.script import user_code
+from oomless.child.fastforward.traced import TracedInt, apply, tape
+from oomless.child.script import selections, user_code
 from oomless.runtime.hooks.patching import relay, tracing
 
-__all__ = ["branch", "is_tracing", "made", "operand", "part", "result", "truth"]
+__all__ = ["branch", "is_tracing", "made", "mask", "operand", "part", "result", "truth", "widened"]
 
 
 @relay
@@ -56,6 +56,24 @@ def truth(value: Any) -> object:
     from oomless.child.fastforward import scalars
 
     return scalars.length(value)
+
+
+def widened(value: object, target: object) -> object:
+    """In `size *= step`, a float would take the counter for a plain number."""
+    is_lost = type(target) is float and type(value) is TracedInt
+    return apply(sys._getframe(1), float, "float({})", value) if is_lost else value
+
+
+def mask(value: Any, at: selections.Position) -> object:
+    is_on_host = getattr(value, "ndim", 0) and getattr(value, "is_cpu", True)
+    if not is_on_host or tracing.is_under_way() or not user_code.is_users(frame := sys._getframe(1)):
+        return value
+    if not selections.is_unknown(frame.f_code.co_filename, at):
+        return value
+    from oomless.child.device import assumptions
+
+    assumptions.note_largest_shape("nonzero")
+    return value | True
 
 
 def made(value: Any) -> object:

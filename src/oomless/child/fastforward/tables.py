@@ -192,7 +192,8 @@ class Tables:
         for (size, is_numbers), rows in lookups.rows.items():
             turns = list(rows.items())[-3:]
             if len(turns) < 3:
-                yield from [0] if len(turns) == 2 or turns[0][0] >= lookups.position - 1 else []
+                ahead = 2 * turns[-1][0] - turns[0][0] - lookups.position  # the next lookups show the order
+                yield from [max(ahead, 0)] if ahead >= -1 else []
                 continue
             (a, first), (b, second), (c, third) = turns
             stride = (third - second) % size / (c - b)

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from oomless.child.script import user_code
+from oomless.child.script import syntax, user_code
+from oomless.common.user_code import LIBRARIES
 from oomless.runtime.hooks.patching import relay
 
 _LONGEST_FORMULA = 600  # characters; a longer one is forgotten, and its variable is then judged by its values
@@ -18,6 +19,7 @@ _MOST_TESTS = 2000
 # These watch a run and never steer it. Their state is not followed, and their tests lead to no other path.
 _BYSTANDERS = {*sys.stdlib_module_names, "tqdm", "rich", "IPython", "ipykernel", "ray", "optuna", "wandb", "mlflow"}
 _BYSTANDERS |= {"tensorboard", "numpy", "pandas", "pyarrow", "datasets", "tokenizers", "huggingface_hub", "matplotlib"}
+_BYSTANDERS |= {"scipy", "sklearn"}
 _BYSTANDING_PARTS: tuple[str, ...] = (
     "oomless.child",
     "oomless.protocol",
@@ -49,6 +51,18 @@ def is_bystander(module: object) -> bool:
     if getattr(sys.modules.get(module), "__file__", None) in user_code.trees:  # it may be named like one of Python's
         return False
     return module != "__main__" and (module.partition(".")[0] in _BYSTANDERS or module.startswith(_BYSTANDING_PARTS))
+
+
+def is_users_package(module: object) -> bool:
+    """Return whether the user's code imports it to run or to steer its steps, and no integration knows it."""
+    package = str(module).partition(".")[0]
+    is_imported = any(package in syntax.imported(tree) for tree in user_code.trees.values())
+    return is_imported and package not in LIBRARIES and not is_bystander(module)
+
+
+def is_watched(frame: FrameType) -> bool:
+    """Return whether its draws and quotients may set a size."""
+    return user_code.is_users(frame) or is_users_package(frame.f_globals.get("__name__"))
 
 
 def site_of(frame: FrameType) -> Site:
@@ -169,7 +183,7 @@ def traced(value: Any, formula: str) -> Any:
     return number
 
 
-def _text(number: Any) -> str:
+def text(number: Any) -> str:
     if is_live(number):
         return str(number.formula)
     number = unboxed(number)
@@ -184,7 +198,7 @@ def apply(frame: FrameType, function: Callable[..., Any], form: str, *operands: 
         return result
     if function is operator.eq and any(getattr(each, "looked_up_at", None) == site_of(frame) for each in operands):
         return result
-    texts = list(map(_text, operands))
+    texts = list(map(text, operands))
     if function not in (operator.eq, operator.ne):
         return conclude(frame, result, form.format(*texts), operands, is_stepping)
     is_equal = bool(result) is (function is operator.eq)  # the same answer, whether or not the other is yet followed
@@ -205,7 +219,7 @@ def conclude(frame: FrameType, result: Any, formula: str, operands: Sequence[Any
     elif is_live(number := traced(value, formula)):
         number.box = None if result is value else result
         number.is_stepped = is_stepping or any(each.is_stepped for each in operands if isinstance(each, Traced))
-        if number.is_stepped and user_code.is_users(frame) and len(tape.steps) < _MOST_TESTS:
+        if number.is_stepped and is_watched(frame) and len(tape.steps) < _MOST_TESTS:
             tape.steps.append((site_of(frame), number))
         return number
     return result

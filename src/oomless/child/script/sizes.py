@@ -101,25 +101,6 @@ def _own_nodes(scope: ast.AST) -> list[ast.AST]:
     return found
 
 
-def _flows(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
-    """Yield each target that this node gives a value, with that value."""
-    if isinstance(node, ast.Assign):
-        for target in node.targets:
-            if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
-                yield from zip(target.elts, node.value.elts, strict=False)
-            elif isinstance(node.value, ast.Dict):
-                items = zip(node.value.keys, node.value.values, strict=True)
-                yield from ((ast.Subscript(target, key) if key else target, value) for key, value in items)
-            else:
-                yield target, node.value
-    elif isinstance(node, (ast.AugAssign, ast.AnnAssign, ast.NamedExpr)) and node.value is not None:
-        yield node.target, node.value
-    elif isinstance(node, (ast.For, ast.comprehension)):
-        yield node.target, node.iter
-    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in ("append", "extend"):
-        yield from ((node.func.value, argument) for argument in node.args)
-
-
 def _places(target: ast.expr) -> list[str]:
     if isinstance(target, (ast.Tuple, ast.List)):
         return [place for part in target.elts for place in _places(part)]
@@ -176,7 +157,7 @@ class _Trace:
         )
 
     def _spread(self, scope: Scope, names: _Names) -> None:
-        flows, before = [flow for node in _own_nodes(scope) for flow in _flows(node)], None
+        flows, before = [flow for node in _own_nodes(scope) for flow in syntax.flows(node)], None
         while before != (now := (dict(names.numbers), set(names.sized))):
             before = now
             for target, value in flows:

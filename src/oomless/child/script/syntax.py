@@ -5,10 +5,12 @@ import functools
 import re
 from collections.abc import Iterator
 from types import CodeType
+from typing import TypeGuard
 
 from oomless.child.script import user_code
 
 Loop = ast.For | ast.While
+_RANKS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _TRAINING_CALL = re.compile(r"^(backward|step)$|train_|_train|^train\w|training_step|_epoch")
 
 
@@ -102,6 +104,10 @@ def is_place(node: ast.AST) -> bool:
     return isinstance(node, ast.Name)
 
 
+def is_ranking(node: ast.AST) -> TypeGuard[ast.Compare]:
+    return isinstance(node, ast.Compare) and len(node.ops) == 1 and isinstance(node.ops[0], _RANKS)
+
+
 def is_stored(node: ast.AST) -> bool:
     return isinstance(getattr(node, "ctx", None), ast.Store)
 
@@ -111,6 +117,25 @@ def own_expressions(statement: ast.stmt) -> list[ast.expr]:
     children = ast.iter_child_nodes(statement)
     parts = [child.context_expr if isinstance(child, ast.withitem) else child for child in children]
     return [part for part in parts if isinstance(part, ast.expr) and not is_stored(part)]
+
+
+def flows(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Yield each target that this node gives a value, with that value."""
+    if isinstance(node, ast.Assign):
+        for target in node.targets:
+            if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
+                yield from zip(target.elts, node.value.elts, strict=False)
+            elif isinstance(node.value, ast.Dict):
+                items = zip(node.value.keys, node.value.values, strict=True)
+                yield from ((ast.Subscript(target, key) if key else target, value) for key, value in items)
+            else:
+                yield target, node.value
+    elif isinstance(node, (ast.AugAssign, ast.AnnAssign, ast.NamedExpr)) and node.value is not None:
+        yield node.target, node.value
+    elif isinstance(node, (ast.For, ast.comprehension)):
+        yield node.target, node.iter
+    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in ("append", "extend"):
+        yield from ((node.func.value, argument) for argument in node.args)
 
 
 def accumulations(nodes: list[ast.AST]) -> Iterator[tuple[ast.expr, ast.AST]]:
@@ -135,6 +160,7 @@ def words(tree: ast.AST) -> set[object]:
     }
 
 
+@functools.cache
 def imported(tree: ast.Module) -> set[str]:
     """Return the packages."""
     names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
