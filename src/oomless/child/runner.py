@@ -7,6 +7,7 @@ import runpy
 import sys
 import threading
 import types
+import weakref
 from importlib.machinery import SourceFileLoader
 
 from oomless.child import forking, notebook
@@ -65,6 +66,9 @@ def main() -> None:
     status = _exit_status(kind, sys.argv[0])
     if forking.is_the_scripts_process() and not status:
         threading._shutdown()  # type: ignore[attr-defined]  # the script's work may go on in threads
+    for finalizer, entry in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+        if getattr(entry.func, "__module__", None) == "torch.library":  # it would unregister each op, one by one
+            finalizer.atexit = False
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):

@@ -119,8 +119,9 @@ class Scalars:
         numbers = [self._number(each, each) for each in operands if each is not torch]
         if not numbers or not any(map(is_live, numbers)) or (result.is_cuda and not shadows.is_known(result)):
             return
-        if name in _CONVERSIONS and is_live(numbers[0]) and math.isclose(_item(result), plain(numbers[0]), rel_tol=1e-6):
-            self.follow_tensor(result, numbers[0])
+        first = numbers[0]
+        if name in _CONVERSIONS and is_live(first) and math.isclose(_item(result), plain(first), rel_tol=1e-6):
+            self.follow_tensor(result, first)
         elif _is_pointwise(name) and all(type(each) in traced.NUMBERS for each in numbers):
             formula = f"pointwise({name!r}, {', '.join(map(traced.text, numbers))})"
             number = traced.conclude(frame, _item(result), formula, numbers, not result.is_floating_point())

@@ -177,7 +177,7 @@ class Snapshot:
         if base not in (tuple, frozenset):
             most = container.maxlen if kind is collections.deque else None
             self.readings[name] = Reading(Kind.LENGTH, size, place, container, most=most)
-        if base is dict and size >= _FEWEST_KEYS:
+        if base is dict and size >= _FEWEST_KEYS and type(next(reversed(dict.keys(container)))) is not str:
             self._whole_keys(name, container)
         if base is list and size > _MOST_ITEMS:
             filled = self._names.of(name, -1)

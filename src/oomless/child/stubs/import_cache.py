@@ -28,7 +28,7 @@ def _shelf() -> Path:
     return folders.used(folders.kept(f"imports/{_digest((sys.prefix, sys.version, sys.flags.optimize))}"))
 
 
-def _remembered(name: object, version: object, make: Callable[[], Any]) -> Any:
+def _remembered(name: object, version: str | bytes, make: Callable[[], Any]) -> Any:
     """A new version replaces the one before."""
     with contextlib.suppress(OSError, EOFError, ValueError, TypeError):
         kept_version, value = marshal.loads((_shelf() / _digest(name)).read_bytes())
@@ -49,7 +49,7 @@ def _compile(original: Any, loader: Any, source: Any, path: Any, *args: Any, **k
     if not is_plain or not (is_installed(path) or is_ours(path)):
         return make()
     code = _remembered(os.path.realpath(path), source_hash(source), make)
-    _imp._fix_co_filename(code, path)  # our own package lies behind another link each time
+    _imp._fix_co_filename(code, path)  # type: ignore[attr-defined]  # our package's path differs each time
     return code
 
 

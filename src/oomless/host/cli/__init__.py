@@ -1,5 +1,7 @@
 """The command line. One file for each command: parse, call, print."""
 
+import atexit
+import gc
 import importlib
 import sys
 from typing import Annotated, Any
@@ -53,6 +55,7 @@ def _show_error(text: str) -> None:
 
 def main() -> None:
     streams.prepare()
+    atexit.register(gc.freeze)  # Python would look through all that is left, on its way out
     execute(sys.argv[1:])
 
 

@@ -50,6 +50,8 @@ class Broker:
             os.close(folder)
         self._door.listen(socket.SOMAXCONN)
         threading.Thread(target=self._accept, name="oomless-broker", daemon=True).start()
+        if not environment.get("HF_HUB_OFFLINE"):  # while the script imports
+            threading.Thread(target=self._trust.warm_up, name="oomless-trust").start()
 
     def settle(self) -> None:
         """Wait for the events about the last connections of a rehearsal that has ended."""

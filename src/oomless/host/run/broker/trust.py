@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,7 @@ _CERTIFICATE = b"-----BEGIN CERTIFICATE-----"
 
 
 class Trust:
-    """`ssl` and `cryptography` are imported on first use, since most checks make no connection."""
+    """`ssl` and `cryptography` are slow to import, so a check does not wait for them before it starts the script."""
 
     def __init__(self, cache: Path, environment: Mapping[str, str]) -> None:
         self._users_files = [environment[name] for name in _VARIABLES if environment.get(name)]
@@ -35,6 +36,11 @@ class Trust:
         bundle.write_bytes(b"\n".join([certificate, *roots]))
         wgetrc.write_text(f"ca_certificate = {bundle}\n")
         return {**dict.fromkeys(_VARIABLES, str(bundle)), "SYSTEM_WGETRC": str(wgetrc)}
+
+    def warm_up(self) -> None:
+        with suppress(OSError, ValueError):  # a connection meets that again
+            self.as_server("localhost")
+            self.as_client()
 
     def as_server(self, host: str) -> "ssl.SSLContext":
         from oomless.host.run.broker import certificates
