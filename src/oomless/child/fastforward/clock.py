@@ -1,12 +1,14 @@
 """The clock that the script reads. In a loop it moves by the time that the steps would take, skipped ones too."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 from oomless.child.fastforward.traced import apply, tape, traced
 from oomless.child.script import user_code
+from oomless.runtime.hooks.patching import around
 
 _READ_SECONDS = 1e-4  # by which each reading moves it, so that no duration is zero
 _WAITING_READS = 200  # a step that looks this often is waiting, and gets the real time
@@ -48,22 +50,24 @@ class Clock:
         self._lead_seconds = 0.0  # on the real clock
         self._head_seconds: float | None = None  # at the head of a loop, while one is followed
         self._reads = 0
+        self._slept_seconds = 0.0  # in this turn
 
     def now(self, worked_seconds: float = 0.0) -> float:
         if self._head_seconds is None or self._reads > _WAITING_READS:
             return max(_monotonic() + self._lead_seconds, self._head_seconds or 0.0)
-        return self._head_seconds + worked_seconds + self._reads * _READ_SECONDS
+        return self._head_seconds + worked_seconds + self._slept_seconds + self._reads * _READ_SECONDS
 
     def set(self, seconds: float, formula: str | None) -> None:
         """Begin a turn of the tape at this time, or with no formula go back to the real clock's pace."""
         self.has_started, self._formula, self._reads = True, formula or "", 0
+        self._slept_seconds = 0.0
         self._head_seconds, self._lead_seconds = seconds if formula else None, seconds - _monotonic()
 
     def read(self, origin_seconds: float) -> Any:
         self._reads += 1
         if self._head_seconds is None or not tape.turn or self._reads > _WAITING_READS:
             return self.now() + origin_seconds
-        offset_seconds = origin_seconds + self._reads * _READ_SECONDS
+        offset_seconds = origin_seconds + self._slept_seconds + self._reads * _READ_SECONDS
         return traced(self._head_seconds + offset_seconds, f"({self._formula} + {offset_seconds!r})")
 
     def read_like(self, seconds: float) -> Any:
@@ -71,7 +75,16 @@ class Clock:
         zone_seconds = round((seconds - _WALL_ORIGIN_SECONDS - _monotonic()) / 60) * 60
         return self.read(_WALL_ORIGIN_SECONDS + zone_seconds)
 
+    def _sleep(self, original: Callable[[float], None], seconds: float) -> None:
+        """A step's first pause only moves the clock. Any other may be a wait for something."""
+        is_of_a_step = tape.turn and threading.current_thread() is user_code.script_thread
+        if is_of_a_step and not self._slept_seconds and seconds > 0 and user_code.is_users(sys._getframe(2)):
+            self._slept_seconds = float(seconds)
+        else:
+            original(seconds)
+
     def install(self) -> None:
+        around(time, "sleep")(self._sleep)
         for name in ("time", "monotonic", "perf_counter", "time_ns", "monotonic_ns", "perf_counter_ns"):
             setattr(time, name, _Reader(self, getattr(time, name)))
 

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 import random
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ _MOST_VALUES, _MOST_OPTIONS = 8, 32  # of a number and of a choice, each of whic
 _MOST_TRACED = 4  # in one turn; each can double the number of paths
 _MOST_ERRATIC = 4  # turns
 _MOST_FORCED = 256  # at one place in one turn: the script may draw until it gets another value
+_DRAWING_PACKAGES = re.compile("/torch/distributions/|/pandas/core/")  # they draw for their caller
 _generator = random.Random(0)
 
 
@@ -44,7 +46,7 @@ class _Draw:
 
 def caller() -> FrameType:
     frame = sys._getframe(1)
-    while frame.f_back and (is_ours(name := frame.f_code.co_filename) or "/torch/distributions/" in name):
+    while frame.f_back and (is_ours(name := frame.f_code.co_filename) or _DRAWING_PACKAGES.search(name)):
         frame = frame.f_back
     return frame
 
@@ -58,6 +60,7 @@ class Draws:
     def __init__(self) -> None:
         self.name_of: Callable[[Site], int] = hash
         self.size_of: Callable[[Any], int] = lambda option: 0
+        self.longest_rows: Callable[[int], list[int]] = lambda count: []  # of the tables that have so many
         self.values: dict[int, Any] = {}  # drawn in this turn, by variable
         self._forced: dict[Site, Iterator[Any]] = {}  # in this turn
         self._traced = 0  # in this turn
@@ -141,9 +144,14 @@ class Draws:
         return traced(value, f"v[{draw.name}]")
 
     def first_of_many(self, value: Any, arguments: list[Any], sample: Sampler) -> Any:
-        """The same for the first number of an array, which keeps no trace."""
+        """The same for the first number of an array, which keeps no trace. Whole numbers may pick rows."""
+
+        def extremes() -> list[Any]:
+            counts = [each for each in arguments if type(each) is type(value) is int and each > _MOST_VALUES]
+            return [*_extremes(sample, most_values=2), *(row for count in counts for row in self.longest_rows(count))]
+
         with self.left_alone():
-            draw, value = self._hand_out(value, arguments, functools.partial(_extremes, sample, most_values=2))
+            draw, value = self._hand_out(value, arguments, extremes)
         self.values.setdefault(draw.name, value)
         return value
 

@@ -83,7 +83,12 @@ def _follow_python(owner: Any) -> None:
 def _follow_numpy(module: Any) -> None:
     def choose(skip: int, original: Any, *args: Any, **kwargs: Any) -> Any:
         value = original(*args, **kwargs)
-        if not draws.is_wanted or getattr(value, "ndim", None) or len(args) <= skip:
+        if not draws.is_wanted or len(args) <= skip:
+            return value
+        if getattr(value, "ndim", None):
+            if type(count := plain(unboxed(args[skip]))) is int and value.size and kwargs.get("p") is None:
+                first = draws.first_of_many(value.item(0), [count], lambda _: [0, count - 1])
+                value.flat[0] = value.item(0) if first in value else first
             return value
         options = range(args[skip]) if isinstance(unboxed(args[skip]), int) else list(args[skip])
         return options[draws.pick(options, options.index(value), kwargs.get("p"))]

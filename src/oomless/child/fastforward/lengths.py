@@ -29,9 +29,11 @@ def is_exact(dataset: Any) -> bool:
     return type(dataset) is data.TensorDataset or (state.is_array(dataset) and dataset.dtype != object)
 
 
-def stored(dataset: Any) -> Tensor | None:
-    """Return rows by fields, for the fields whose size varies. None if there is none."""
+def stored(dataset: Any, rows: int | None = None) -> Tensor | None:
+    """Return rows by fields, for the fields whose size varies. None if there is none, or it has not so many rows."""
     try:
+        if rows not in (None, len(dataset)):
+            return None
         if type(dataset) is data.Subset:
             whole = stored(dataset.dataset)
             return None if whole is None else whole[torch.as_tensor(dataset.indices, device="cpu")]

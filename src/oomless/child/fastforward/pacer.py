@@ -24,7 +24,7 @@ from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.state import Kind
 from oomless.child.fastforward.stretching import stretcher
-from oomless.child.fastforward.tables import tables
+from oomless.child.fastforward.tables import longest_rows_in_reach, tables
 from oomless.child.fastforward.traced import tape
 from oomless.child.tracking.tracker import inventory, modules, timeline
 from oomless.protocol.channel import channel
@@ -46,6 +46,7 @@ class Pacer:
     def install(self) -> None:
         modules.before_each_use.append(self._note_use)
         modules.before_each_step.insert(0, lambda phase: self.fillers.drop_stale())
+        draws.longest_rows = longest_rows_in_reach
         draws.size_of = lambda option: sum(extents.of(option).values()) or (option if type(option) is int else 0)
 
     def _note_use(self, frame: FrameType, model: Any) -> None:

@@ -170,7 +170,9 @@ class Path:
         self.formulas: dict[int, str] = {}
         self.returns: dict[Path | None, int] = {}  # blocks that come back or go again, by the path that it follows
         self.is_settled = False
-        self.is_local = False  # it depends on something that is constant only within one pass of its loop
+        self.is_local = False  # the constants in its tests have changed since the run before
+        self.is_of_one_pass = False  # and not only such as change all the time, like the tokens in a batch
+        self._restless: set[Hashable] = set()  # the sites of the latter
         self.work_bytes = self._launches = 0  # the most of any run
         self._top_runs = 0  # that have done as much work as that
         self.follows: set[Path | None] = set()
@@ -215,7 +217,7 @@ class Path:
         self._surprises.append(is_surprise)
         self.is_drifting = sum(self._surprises) >= _DRIFTING_RUNS
         self.is_settled = last is not None and last.models == run.models and (self.is_drifting or not is_surprise)
-        self.is_local = last is not None and not _are_alike(last.tests, run.tests)
+        self._note_constants(run, last or run)
         self.formulas = {}
         for name in {*run.changes, *(last.changes if last else ())}:
             kind = (run.changes.get(name) or last.changes[name]).kind  # type: ignore[union-attr]
@@ -228,9 +230,15 @@ class Path:
             if (may_grow or kind is Kind.LENGTH or name in watched) and turns and turns[-1] and sum(turns) < 3:
                 self.is_settled = False
             if kind is Kind.LEFT and changes[-1].before is None and len({c.after for c in changes}) > 1:
-                self.is_local = True
+                self.is_local = self.is_of_one_pass = True
         self._note_curves(run)
         return is_surprise
+
+    def _note_constants(self, run: Run, last: Run) -> None:
+        changed = [now for then, now in zip(last.tests, run.tests, strict=False) if not _are_alike([then], [now])]
+        self._restless.update(test.site for test in changed if run.loop is last.loop and test.others is None)
+        self.is_local = not _are_alike(last.tests, run.tests)
+        self.is_of_one_pass = len(last.tests) != len(run.tests) or any(t.site not in self._restless for t in changed)
 
     def _note_curves(self, run: Run) -> None:
         tested = set[int]().union(*(names_in(test.formula) for test in run.tests if test.is_users))
@@ -244,7 +252,7 @@ class Path:
     @property
     def has_other_constants(self) -> bool:
         """In this pass of its loop than in the last, as with `enumerate(loader, start)`. Other paths have them too."""
-        return self.is_local and self.runs[-1].loop is not self.runs[-2].loop
+        return self.is_of_one_pass and self.runs[-1].loop is not self.runs[-2].loop
 
     @property
     def is_erratic(self) -> bool:

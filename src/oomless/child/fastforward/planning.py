@@ -43,7 +43,7 @@ class Planner:
                     if path.is_settled
                     and path.era == recorder.repertoire.era
                     and waiting.isdisjoint(path.runs[-1].draws)
-                    if not path.is_local or at == head
+                    if not path.is_of_one_pass or at == head
                 ]
                 known[at].sort(key=lambda path: (path.is_disused, -len(path.runs[-1].tests)))
                 pending += [path.target for path in known[at] if path.depth > place.depth]

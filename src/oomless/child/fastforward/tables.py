@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import inspect
 import math
 import operator
 import re
@@ -14,9 +15,9 @@ import torch
 
 from oomless.child.fastforward import lengths, state
 from oomless.child.fastforward.draws import draws
-from oomless.child.fastforward.snapshot import Snapshot
+from oomless.child.fastforward.snapshot import Globals, Snapshot
 from oomless.child.fastforward.traced import is_live, plain, tape, unboxed
-from oomless.child.script import syntax
+from oomless.child.script import syntax, user_code
 from oomless.runtime.hooks.patching import around, relay
 
 _MOST_STAGES = 64  # of a schedule, each of which is visited
@@ -61,6 +62,15 @@ def _extremes(rows: list[Any]) -> list[int]:
     places = range(len(rows) - 1)
     widest = max(places, key=lambda at: rows[at + 1] - rows[at])
     return [min(places, key=rows.__getitem__), max(places, key=rows.__getitem__), widest]
+
+
+def longest_rows_in_reach(count: int) -> list[int]:
+    snapshot = Snapshot(state.Names(), set(), {})
+    for depth, frame in enumerate(user_code.frames()):
+        snapshot.add(depth, frame if frame.f_code.co_flags & inspect.CO_OPTIMIZED else None)
+        snapshot.add(frame.f_code.co_filename, Globals(frame.f_globals))
+    measured = (lengths.stored(table, count) for table in snapshot.tables.values())
+    return sorted({row for sizes in measured if sizes is not None for row in sizes.argmax(dim=0).tolist()})
 
 
 @dataclass
