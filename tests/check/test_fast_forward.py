@@ -448,6 +448,24 @@ LATE_CHANGES = {
             for tokens in DataLoader(subset, 4, collate_fn=padded):
                 step(tokens)
     """,
+    "rows that pandas samples": """
+        import pandas
+        frame = pandas.DataFrame({"text": ["w" * (TOO_LONG if at == 777 else 16) for at in range(20_000)]})
+        for _ in range(100_000):
+            step(max(map(len, frame.sample(4).text)))
+    """,
+    "lengths that are picked by a draw": """
+        lengths = torch.full((9000,), 16).index_fill(0, torch.tensor(4321), TOO_LONG)
+        for _ in range(100_000):
+            step(int(lengths[torch.randint(9000, (4,))].max()))
+    """,
+    "a count of tokens, many epochs on": """
+        rows, seen = [torch.ones(10 + at % 7, dtype=torch.long) for at in range(4000)], 0
+        for epoch in range(1000):
+            for tokens in DataLoader(rows, 4, shuffle=True, collate_fn=padded):
+                seen += int(tokens.sum())
+                step(TOO_LONG if 3e7 < seen < 3.1e7 else tokens)
+    """,
     "a table that only a rare step reads": """
         lengths = [TOO_LONG if at == 61 else 16 for at in range(100)]
         for number in range(100_000):
@@ -541,6 +559,10 @@ BOUNDED = {
     "queue": ("import queue; last = queue.Queue(SIZE)", "last.full() and last.get(); last.put(piece)"),
     "window": ("last = {}", "last[number] = piece; number >= SIZE and last.pop(number - SIZE)"),
     "by a drawn length": ("masks = {}", "masks[random.randint(0, SIZE)] = piece"),
+    "least recently used": (
+        "import collections; last = collections.OrderedDict()",
+        "last[random.randrange(10**9)] = piece; len(last) > SIZE and last.popitem(False); [*last.values()]",
+    ),
     "lru_cache": ("import functools; kept = functools.lru_cache(SIZE)(lambda number: piece)", "kept(number)"),
     "sorted by draws": (
         "import bisect; best = []",
@@ -714,6 +736,18 @@ def test_full_replay_buffer_neither_grows_nor_shrinks_as_its_items_are_replaced(
         """,
     )
     assert outcome.fits().peak_bytes == pytest.approx(10_000 << 16, rel=0.05)
+
+
+def test_sleep_in_a_step_takes_the_scripts_time_and_not_ours(project):
+    script = """
+        began, steps = time.time(), 0
+        while time.time() - began < 100_000:
+            time.sleep(100 if steps > 2 else 0)
+            step()
+            steps += 1
+        assert steps == 1003, steps
+    """
+    project.rehearse(SETUP, script).fits()
 
 
 def test_drawing_until_numbers_differ_ends(project):

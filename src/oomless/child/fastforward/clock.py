@@ -8,11 +8,11 @@ from typing import Any
 
 from oomless.child.fastforward.traced import apply, tape, traced
 from oomless.child.script import user_code
-from oomless.runtime.hooks.patching import around
+from oomless.runtime.hooks.patching import relay
 
 _READ_SECONDS = 1e-4  # by which each reading moves it, so that no duration is zero
 _WAITING_READS = 200  # a step that looks this often is waiting, and gets the real time
-_monotonic = time.monotonic
+_monotonic, _sleep = time.monotonic, time.sleep
 _WALL_ORIGIN_SECONDS = time.time() - _monotonic()
 
 
@@ -75,16 +75,17 @@ class Clock:
         zone_seconds = round((seconds - _WALL_ORIGIN_SECONDS - _monotonic()) / 60) * 60
         return self.read(_WALL_ORIGIN_SECONDS + zone_seconds)
 
-    def _sleep(self, original: Callable[[float], None], seconds: float) -> None:
+    @relay
+    def sleep(self, seconds: float) -> None:
         """A step's first pause only moves the clock. Any other may be a wait for something."""
         is_of_a_step = tape.turn and threading.current_thread() is user_code.script_thread
-        if is_of_a_step and not self._slept_seconds and seconds > 0 and user_code.is_users(sys._getframe(2)):
+        if is_of_a_step and not self._slept_seconds and seconds > 0 and user_code.is_users(sys._getframe(1)):
             self._slept_seconds = float(seconds)
         else:
-            original(seconds)
+            _sleep(seconds)
 
     def install(self) -> None:
-        around(time, "sleep")(self._sleep)
+        time.sleep = self.sleep  # type: ignore[assignment]
         for name in ("time", "monotonic", "perf_counter", "time_ns", "monotonic_ns", "perf_counter_ns"):
             setattr(time, name, _Reader(self, getattr(time, name)))
 

@@ -78,7 +78,8 @@ def _keys_in_no_order(container: dict[Any, Any], size: int, period: int) -> Iter
     kind = next((kind for kind in (int, str, tuple) if isinstance(key, kind)), None)
     if kind is None or not any(tensor.is_cuda for tensor in _tensors_of(item)):
         return ()
-    return map(type("Key", (state.SpareKey, kind), {}), itertools.repeat(key))
+    fixed = {"is_apart": True} if isinstance(container, collections.OrderedDict) else {}
+    return map(type("Key", (state.SpareKey, kind), fixed), itertools.repeat(key))
 
 
 def _next_times(items: Reversible[Any]) -> Iterator[float] | None:

@@ -79,7 +79,9 @@ class Cursor(Followed):
         self._stream: Stream | None = None
         bottom = leaves(items)
         counts = all(type(leaf) in (state.COUNTDOWNS[0], itertools.count, itertools.repeat) for leaf in bottom)
-        if not counts and not any(type(leaf) is Batches for leaf in bottom):
+        has_loader = any(type(leaf) is Batches for leaf in bottom)
+        self._lists: list[Any] = [leaf for leaf in bottom if has_loader and type(leaf) is state.COUNTDOWNS[1]]
+        if not counts and not has_loader:
             is_stored = self._left is not None and type(items) is not map
             self._stream = Stream(_data_at(site), items, self._total, keeps_all=is_stored)
             self._stream.begin_at(position)
@@ -126,8 +128,7 @@ class Cursor(Followed):
             turn.has_run_out = True
             raise
         self.position += 1
-        for leaf in leaves(self.items) if self._stream is None else ():  # a list that is zipped with a loader
-            parts: Any = leaf.__reduce__() if type(leaf) is state.COUNTDOWNS[1] else ()
+        for parts in (leaf.__reduce__() for leaf in self._lists):
             if len(parts) > 2:
                 tables.look_up(parts[1][0], parts[2] - 1)
         if loaders.fetches != before[0] and (batches := loaders.latest) is not None and self._left is None:

@@ -37,6 +37,7 @@ class Outlook:
     draws: Values = field(default_factory=dict)  # that no path covers
 
 
+@functools.cache
 def _for_arrays() -> dict[str, Any]:
     import numpy
 

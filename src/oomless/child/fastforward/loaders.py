@@ -52,8 +52,9 @@ class Rows(Data):
 
     def in_place_of(self, keys: Any) -> Any:
         """A cache by name would miss the rows whose steps were skipped, so later passes repeat a batch that was run."""
-        if self._first_keys is None or not (self.has_shown_all and SpareKey.__subclasses__()):
-            self._first_keys = keys if self._first_keys is None else self._first_keys
+        if self._first_keys is None:
+            self._first_keys = keys
+        if not (self.has_shown_all and SpareKey.__subclasses__()):
             return keys
         return self._first_keys[: len(keys)] if type(keys) is list else self._first_keys
 

@@ -172,7 +172,6 @@ class Path:
         self.is_settled = False
         self.is_local = False  # the constants in its tests have changed since the run before
         self.is_of_one_pass = False  # and not only such as change all the time, like the tokens in a batch
-        self._restless: set[Hashable] = set()  # the sites of the latter
         self.work_bytes = self._launches = 0  # the most of any run
         self._top_runs = 0  # that have done as much work as that
         self.follows: set[Path | None] = set()
@@ -201,7 +200,7 @@ class Path:
             self.variants = dict.fromkeys((before, now)) | self.variants
         return now if is_back and self._has_changed_within_a_pass else None
 
-    def note(self, run: Run, watched: set[int]) -> bool:
+    def note(self, run: Run, watched: set[int], restless: set[Hashable]) -> bool:
         """Take in a run. Return whether it did more work than any before, and the data does not explain that."""
         last = self.runs[-1] if self.runs else None
         self.runs.append(run)
@@ -217,7 +216,7 @@ class Path:
         self._surprises.append(is_surprise)
         self.is_drifting = sum(self._surprises) >= _DRIFTING_RUNS
         self.is_settled = last is not None and last.models == run.models and (self.is_drifting or not is_surprise)
-        self._note_constants(run, last or run)
+        self._note_constants(run, last or run, restless)
         self.formulas = {}
         for name in {*run.changes, *(last.changes if last else ())}:
             kind = (run.changes.get(name) or last.changes[name]).kind  # type: ignore[union-attr]
@@ -234,11 +233,11 @@ class Path:
         self._note_curves(run)
         return is_surprise
 
-    def _note_constants(self, run: Run, last: Run) -> None:
+    def _note_constants(self, run: Run, last: Run, restless: set[Hashable]) -> None:
         changed = [now for then, now in zip(last.tests, run.tests, strict=False) if not _are_alike([then], [now])]
-        self._restless.update(test.site for test in changed if run.loop is last.loop and test.others is None)
+        restless.update(test.site for test in changed if run.loop is last.loop and test.others is None)
         self.is_local = not _are_alike(last.tests, run.tests)
-        self.is_of_one_pass = len(last.tests) != len(run.tests) or any(t.site not in self._restless for t in changed)
+        self.is_of_one_pass = len(last.tests) != len(run.tests) or any(t.site not in restless for t in changed)
 
     def _note_curves(self, run: Run) -> None:
         tested = set[int]().union(*(names_in(test.formula) for test in run.tests if test.is_users))

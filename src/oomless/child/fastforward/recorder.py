@@ -113,9 +113,7 @@ class Recorder:
             if user_code.is_users(frame):
                 frame.f_globals.setdefault("len", length)
                 frame.f_globals.setdefault("next", self._loops.next)
-                snapshot.add(("globals", module), Globals(frame.f_globals))
-            if frame.f_code.co_flags & 1:  # a function's, with variables of its own
-                snapshot.add((depth, id(frame.f_code)), frame)
+            snapshot.add_frame(depth, frame)
             for loop in running:
                 if loop.statement.collects and loop.frame_id == id(frame):
                     snapshot.add((loop.site, "result"), stack.read(frame, (loop.statement.slot or 0) - 1))

@@ -25,6 +25,7 @@ class Repertoire:
         self._siblings: dict[Hashable, set[Path]] = collections.defaultdict(set)
         self._flags: dict[Path, collections.deque[Flags]] = {}  # that it has ended with
         self._answers: set[tuple[Hashable, bool]] = set()  # that the user's tests have had
+        self._restless: set[Hashable] = set()  # the tests whose constants change within a pass
         self._flips: dict[Hashable, int] = {}  # the era that each began
 
     def take_in(self, run: Run, head: Hashable, new: Path, flags: Flags) -> Path:
@@ -39,7 +40,7 @@ class Repertoire:
                 other.passed_over += 1
                 if (other.target, other.depth) != (path.target, path.depth):
                     other.is_ambiguous = path.is_ambiguous = True
-        change, is_surprise = run.changes.get(self._blocks), path.note(run, {self._blocks})
+        change, is_surprise = run.changes.get(self._blocks), path.note(run, {self._blocks}, self._restless)
         path.returns[self.arrival] = change.stride if change and self._blocks not in run.changes else 0
         self._note_quantities(run, path)
         draws.note_work(run.work_bytes)

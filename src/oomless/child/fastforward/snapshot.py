@@ -4,6 +4,7 @@ import collections
 import ctypes
 import functools
 import gc
+import inspect
 import itertools
 import operator
 import queue
@@ -77,6 +78,12 @@ class Snapshot:
                 else:
                     kind: Any = type(value)
                     _reader(kind)(self, name, value, place, depth + 1)
+
+    def add_frame(self, depth: int, frame: types.FrameType) -> None:
+        if user_code.is_users(frame):
+            self.add(("globals", frame.f_globals.get("__name__")), Globals(frame.f_globals))
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # a function's, with variables of its own
+            self.add((depth, id(frame.f_code)), frame)
 
     def _take(self, name: int, holder: Any, items: Iterable[tuple[Any, Any]], depth: int, at: Any = None) -> None:
         is_module = type(holder) is dict and "_modules" in holder  # with a dozen empty registries of PyTorch's

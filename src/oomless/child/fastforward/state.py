@@ -145,10 +145,10 @@ def inner_iterators(iterator: Any) -> list[Any]:
 class SpareKey:
     """Stands in a dict for a key that a skipped step would have added. Elsewhere it is the real key that it copies."""
 
-    is_apart = False  # while we use it
+    is_apart = False  # while we use it, and always in an OrderedDict, which looks each key up as it iterates
 
     def __hash__(self) -> int:
-        return id(self) if SpareKey.is_apart else super().__hash__()
+        return id(self) if self.is_apart else super().__hash__()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(self).__bases__[1], (type(self).__bases__[1](self),)

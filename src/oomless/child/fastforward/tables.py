@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import inspect
 import math
 import operator
 import re
@@ -15,7 +14,7 @@ import torch
 
 from oomless.child.fastforward import lengths, state
 from oomless.child.fastforward.draws import draws
-from oomless.child.fastforward.snapshot import Globals, Snapshot
+from oomless.child.fastforward.snapshot import Snapshot
 from oomless.child.fastforward.traced import is_live, plain, tape, unboxed
 from oomless.child.script import syntax, user_code
 from oomless.runtime.hooks.patching import around, relay
@@ -67,8 +66,7 @@ def _extremes(rows: list[Any]) -> list[int]:
 def longest_rows_in_reach(count: int) -> list[int]:
     snapshot = Snapshot(state.Names(), set(), {})
     for depth, frame in enumerate(user_code.frames()):
-        snapshot.add(depth, frame if frame.f_code.co_flags & inspect.CO_OPTIMIZED else None)
-        snapshot.add(frame.f_code.co_filename, Globals(frame.f_globals))
+        snapshot.add_frame(depth, frame)
     measured = (lengths.stored(table, count) for table in snapshot.tables.values())
     return sorted({row for sizes in measured if sizes is not None for row in sizes.argmax(dim=0).tolist()})
 

@@ -178,8 +178,9 @@ class _Trace:
         self._followed[key] = False
         self._spread(scope, names)
         calls = (node for node in _own_nodes(scope) if isinstance(node, ast.Call))
-        self.sized_sources |= {call for call in calls if self._follow_call(filename, call, names)}
-        self._spread(scope, names)
+        if sized := {call for call in calls if self._follow_call(filename, call, names)}:
+            self.sized_sources |= sized
+            self._spread(scope, names)
         for node in _own_nodes(scope):
             self.sizes.trend |= self.size_trend(node, names)
             if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
