@@ -898,6 +898,25 @@ def test_trainer_runs_few_batches_of_many_epochs(project):
     project.rehearse(script).fits()
 
 
+def test_trainer_runs_the_step_at_which_a_pointer_in_a_buffer_is_largest(project):
+    script = """
+        import torch, transformers
+        class Model(torch.nn.Linear):
+            pointer = torch.zeros(1, dtype=torch.long, device="cuda")
+            def forward(self, x):
+                at = int(self.pointer)
+                assert at < 4000
+                self.pointer[0] = (at + 8) % 4000
+                print("pointer", self.pointer.item())
+                return {"loss": super().forward(x).sum()}
+        arguments = transformers.TrainingArguments("out", max_steps=20_000, save_strategy="no", report_to=[])
+        transformers.Trainer(Model(4, 4), arguments, train_dataset=[{"x": torch.ones(4)}] * 56_000).train()
+    """
+    outcome = project.rehearse(script).fits()
+    assert outcome.report["steps_run"] < 100
+    assert "pointer 3992" in outcome.log
+
+
 def test_trainer_skips_evaluations_on_several_sets(project):
     script = """
         import torch, transformers

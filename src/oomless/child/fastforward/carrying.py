@@ -134,7 +134,7 @@ class Carrier:
         if notes.is_near_failure or notes.leak.watched_launches < (
             _JOINING_LAUNCHES if gaps_matter else _WATCH_LAUNCHES
         ):
-            notes.resting_until = notes.lookups.position + (8 if blocks * 8 > far.iterations else 0)
+            notes.resting_until = notes.lookups.position + (8 // notes.turn_heads if blocks * 8 > far.iterations else 0)
             return 0
         return float(max(to_failure * 9 // 10, 1))
 

@@ -69,6 +69,7 @@ class Expressions:
         """`value` is `form.format(*operands)`. With a `key`, it is an operand in its turn."""
         if self._turn != tape.turn:
             self._turn, self._derived, self._parts = tape.turn, {}, {}
+        operands = [scalars.number(each, each) for each in operands]
         if form.startswith(("{}[{}]", "{}[({},", "{}[{},")):
             tables.note_index(*operands[:2])
         if type(value) is Tensor and value.numel() == 1 and (call := re.match(r"{}\.(\w+)\(", form)):
@@ -82,7 +83,7 @@ class Expressions:
             elif is_lost and _is_unseen(value, form, operands):
                 value = self._derive(frame, value, paths.OPAQUE, operands, is_item=False)
         if key is not None:
-            self._parts[key] = held(value, is_attribute=form.startswith("{}.") and "(" not in form)
+            self._parts[key] = held(scalars.number(value, value), is_attribute=form.startswith("{}.") and "(" not in form)
         return value
 
     def _note_lookups(self, frame: FrameType, table: Any, followed: list[Any]) -> None:

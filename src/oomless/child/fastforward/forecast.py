@@ -14,9 +14,10 @@ from oomless.child.fastforward.paths import Path, Quantity, Values
 from oomless.child.fastforward.state import Kind
 from oomless.child.fastforward.traced import Site
 
-_SHORTEST_WINDOW, _LONGEST_WINDOW = 32, 16_384  # of paths, in which a cycle is looked for
+_WINDOWS = (16_384, 2048, 512, 128, 32, 12)  # of paths, in which a cycle is looked for
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 16, 1024  # between two such looks
 _OTHER_DRAWS = 32
-_SHORTEST_LEAP, _LONGEST_LEAP = 600, 1 << 18
+_WORTH_ROUNDS, _LONGEST_LEAP = 32, 1 << 18
 
 
 @dataclass
@@ -60,42 +61,57 @@ def _followed(path: Path, live: set[int]) -> dict[int, str]:
 
 
 class _Program:
-    """A path as a function that changes the variables if its tests hold, and says whether they did."""
+    """A path as a function that changes the variables if its tests hold, and then returns its large quantities."""
 
     def __init__(self, path: Path, live: set[int], quantities: dict[Site, Quantity], bounds: Values) -> None:
         self.path, sizes = path, path.quantities(quantities)
-        self.letter = ""
         choices = {site: formula for site, formula in sizes.items() if quantities[site].is_choice}
-        self.amounts = [(s, paths.compiled(f)) for s, f in sizes.items() if s not in choices]
+        self._amounts = "".join(f"({site!r}, {formula}), " for site, formula in sizes.items() if site not in choices)
         seen = {site: path.seen[site] if path.has_siblings else quantities[site].seen for site in choices}
         self._tests = [*path.conditions, *(f"among({formula}, {seen[site]!r})" for site, formula in choices.items())]
         self.formulas = _followed(path, live)
         self._tests += [
             f"({self.formulas[name]}) <= {most!r}" for name, most in bounds.items() if name in self.formulas
         ]
-        self.step = self._function(
-            f"if not ({' and '.join(self._tests) or True}): return False", "True", paths.FUNCTIONS
-        )
+        tests = " and ".join(self._tests) or True
+        self.step = self._function(f"if not ({tests}): return None", "amounts", paths.FUNCTIONS)
 
     def _function(self, tests: str, result: str, functions: dict[str, Any]) -> Callable[[Values], Any]:
         targets, formulas = "".join(f"v[{name}], " for name in self.formulas), ", ".join(self.formulas.values())
         names = dict(functions)
         changes = f"{targets} = {formulas}," if targets else "pass"
-        exec(paths.compiled(f"def step(v):\n {tests}\n {changes}\n return {result}"), names)
+        exec(paths.compiled(f"def step(v):\n {tests}\n amounts = ({self._amounts})\n {changes}\n return {result}"), names)
         return names["step"]  # type: ignore[no-any-return]
 
     @functools.cached_property
     def step_arrays(self) -> Callable[[Values], Any]:
-        return self._function(f"ok = {' & '.join(f'({test})' for test in self._tests) or True}", "ok", _for_arrays())
+        tests = " & ".join(f"({test})" for test in self._tests) or True
+        return self._function(f"ok = {tests}", "ok, amounts", _for_arrays())
 
 
-def _cycles(recent: list[_Program]) -> Iterator[list[_Program]]:
-    """Yield each run of paths that the latest ones repeat, the longest first."""
-    for window in (_LONGEST_WINDOW, 2048, 512, 128, _SHORTEST_WINDOW):
-        text = "".join([program.letter for program in recent[-window:]]) if len(recent) >= window else ""
-        period = text.find(text[: window // 2], 1)
-        if 0 < period <= window // 3 and text[period:] == text[:-period]:
-            yield recent[-period:]
+class _Course:
+    """The latest paths that a forecast has taken, one letter for each, and the cycles that they repeat."""
+
+    def __init__(self, programs: list[_Program]) -> None:
+        self._programs = programs
+        self.letters = {program: chr(number) for number, program in enumerate(programs)}
+        self.text, self._length = "", 0
+        self._waits: dict[int, int] = {}  # by period: the length from which such a cycle is tried again
+
+    def cycles(self) -> Iterator[list[_Program]]:
+        """Yield the longest first."""
+        self._length += max(len(self.text) - _WINDOWS[0], 0)
+        text = self.text = self.text[-_WINDOWS[0] :]
+        for tail in (text[-window:] for window in _WINDOWS if window <= len(text)):
+            period = tail.find(tail[: len(tail) // 2], 1)
+            is_due = self._waits.get(period, 0) < self._length + len(text)
+            if 0 < period <= len(tail) // 3 and is_due and tail[period:] == tail[:-period]:
+                # Testing a cycle at once costs as much as so many rounds of it, one by one.
+                self._waits[period] = self._length + len(text) + (period * _WORTH_ROUNDS if period > 8 else 0)
+                yield [self._programs[ord(letter)] for letter in tail[-period:]]
+
+    def repeat(self, period: int, rounds: int) -> None:
+        self.text += self.text[-period:] * min(rounds, _WINDOWS[0] // period + 1)
 
 
 class Forecast:
@@ -130,11 +146,10 @@ class Forecast:
             head: [_Program(path, self.live, self._quantities, bounds) for path in some]
             for head, some in self._known.items()
         }
-        for number, each in enumerate(each for some in programs.values() for each in some):
-            each.letter = chr(number)
+        course = _Course([each for some in programs.values() for each in some])
         draws = {head: {n: d for p in some for n, d in p.runs[-1].draws.items()} for head, some in self._known.items()}
         values, head, depth = self._idle | start, self._head, self._arrival.ends_turn_of
-        outlook, path, recent, pause = Outlook(), self._arrival, list[_Program](), _SHORTEST_WINDOW
+        outlook, path, taken, pause = Outlook(), self._arrival, 0, _SHORTEST_PAUSE
         deadline, self._vector = time.process_time() + self.seconds, self.live | bounds.keys()
         most_blocks = start[self._blocks]
         while outlook.covered < most:
@@ -161,14 +176,16 @@ class Forecast:
                 if most == math.inf and all(values.get(name) == start.get(name) for name in self.live):
                     return Outlook()  # nothing that is followed will end this loop
                 outlook.landings.append(Landing(outlook.covered, dict(values)))
-            recent.append(program)
-            if len(recent) % pause == 0:
+            course.text += course.letters[program]
+            if (taken := taken + 1) >= pause:
                 if time.process_time() > deadline:
                     break
-                if any(self._leap(cycle, values, outlook, most, steady) for cycle in _cycles(recent)):
-                    recent, pause = [], _SHORTEST_WINDOW
-                elif len(recent) >= 8 * pause:
-                    recent, pause = recent[-_LONGEST_WINDOW:], min(2 * pause, _LONGEST_WINDOW // 16)
+                taken, pause = 0, min(pause + pause // 8, _LONGEST_PAUSE)
+                for cycle in course.cycles():
+                    if rounds := self._leap(cycle, values, outlook, most, steady):
+                        course.repeat(len(cycle), rounds)
+                        pause = _SHORTEST_PAUSE
+                        break
         return outlook
 
     def _is_stopped_by_draws(
@@ -183,11 +200,9 @@ class Forecast:
             if program.path.is_ambiguous and after not in program.path.follows:
                 continue
             try:
-                before = dict(values) if program.amounts else values
-                if not program.step(values):
+                if (amounts := program.step(values)) is None:
                     continue
-                for site, formula in program.amounts:
-                    amount = eval(formula, paths.FUNCTIONS | {"v": before})
+                for site, amount in amounts:
                     if amount > self._record(site, outlook):
                         outlook.records[site] = amount, outlook.covered
             except Exception:  # a variable is missing, or out of range
@@ -199,20 +214,20 @@ class Forecast:
     def _record(self, site: Site, outlook: Outlook) -> Any:
         return outlook.records[site][0] if site in outlook.records else max(self._quantities[site].seen)
 
-    def _leap(self, cycle: list[_Program], values: Values, outlook: Outlook, most: float, steady: bool) -> bool:
-        """If a cycle of paths moves each variable evenly, test its later rounds all at once."""
+    def _leap(self, cycle: list[_Program], values: Values, outlook: Outlook, most: float, steady: bool) -> int:
+        """If a cycle of paths moves each variable evenly, test its later rounds all at once. Return how many hold."""
         if any(self.live & program.path.runs[-1].draws.keys() for program in cycle):
-            return False
+            return 0
         after = dict(values)
         if not all(
             self._take([now], after, Outlook(), then.path) for then, now in itertools.pairwise(cycle[-1:] + cycle)
         ):
-            return False
+            return 0
         strides = {name: value - values[name] for name, value in after.items() if value != values.get(name, value)}
         turns = sum(program.path.ends_turn_of == self._arrival.ends_turn_of for program in cycle)
         if turns and steady and self._blocks in strides:
-            return False
-        rounds, size = 0, 256
+            return 0
+        rounds, size = 0, 1024
         while size <= _LONGEST_LEAP * 8:
             passed = self._even_rounds(
                 cycle, values, strides, range(rounds, rounds + min(size, _LONGEST_LEAP)), outlook
@@ -221,14 +236,13 @@ class Forecast:
             size = size * 2 if passed == min(size, _LONGEST_LEAP) else 1 << 60
         # The last rounds are left to be taken one by one, which notes the landings among them.
         rounds = int(min(rounds, (most - outlook.covered) / turns if turns else rounds)) - 5
-        # A short leap would keep a longer cycle around it from being seen.
-        if rounds * len(cycle) < _SHORTEST_LEAP:
-            return False
+        if rounds <= 0:
+            return 0
         values.update({name: values[name] + stride * rounds for name, stride in strides.items()})
         outlook.covered += turns * rounds
         for program in cycle:
             outlook.runs[program.path] += rounds
-        return True
+        return rounds
 
     def _even_rounds(
         self, cycle: list[_Program], values: Values, strides: Values, span: range, outlook: Outlook
@@ -242,10 +256,11 @@ class Forecast:
                 expected = {name: arrays[name] + strides.get(name, 0) for name in self.live & values.keys()}
                 ok = numpy.ones(count, dtype=bool)
                 for program in cycle:
-                    for site, formula in program.amounts:  # where one falls, it may just have had its largest value
-                        amounts = eval(formula, _for_arrays() | {"v": arrays}) + 0 * rounds
+                    holds, sizes = program.step_arrays(arrays)
+                    ok &= holds
+                    for site, size in sizes:  # where one falls, it may just have had its largest value
+                        amounts = size + 0 * rounds
                         ok[1:] &= (numpy.diff(amounts) >= 0) | (amounts[:-1] <= self._record(site, outlook))
-                    ok &= program.step_arrays(arrays)
                 for name, value in expected.items():
                     ok &= abs(arrays[name] - value) <= abs(value) * 1e-12
             except Exception:  # a function that takes no arrays

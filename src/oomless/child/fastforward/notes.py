@@ -2,6 +2,7 @@
 
 import collections
 import math
+import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +35,8 @@ class Notes:
     span: int = 0  # the most iterations that a forecast has covered
     launches: int = field(default_factory=driver.launches)  # at the latest head
     turn_launches: int = 0
+    seconds: float = field(default_factory=time.process_time)  # the same
+    turn_seconds: float = 0.0
     passes: range = range(0)  # over datasets, in its latest turn
     heads: int = 0  # of this loop and those within, since its latest
     turn_heads: int = 1

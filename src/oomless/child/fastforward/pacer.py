@@ -2,6 +2,7 @@
 
 import gc
 import math
+import time
 import traceback
 import weakref
 from collections.abc import Hashable
@@ -87,6 +88,7 @@ class Pacer:
         notes.lookups.position += 1
         notes.turn_heads, notes.heads = notes.heads, 0
         notes.turn_launches, notes.launches = driver.launches() - notes.launches, driver.launches()
+        notes.turn_seconds = time.process_time() - notes.seconds
         notes.passes = range(notes.passes.stop if loop.turns > 1 else len(loaders.passes), len(loaders.passes))
         lines = () if loop.cursor else tuple((id(f.f_code), f.f_lineno) for f in frames)
         head = loop.site, lines, tuple(each.cursor and each.cursor.setting for each in running)
@@ -125,6 +127,7 @@ class Pacer:
             snapshot.readings[recorder.meters["clock"]].value = now
         elif loop.turns == _STUCK_TURNS and notes.lookups.position == loop.turns:
             self._say_why_not(loop, arrival)
+        notes.seconds = time.process_time()
         recorder.begin_turn(head, running, snapshot)
 
     def _say_why_not(self, loop: Loop, arrival: Path | None) -> None:

@@ -64,7 +64,7 @@ class Planner:
             if s.total == UNKNOWN_TOTAL
         }
         forecast, steady = self.forecast(place), notes.is_near_failure
-        forecast.seconds, began = self._seconds, time.process_time()
+        forecast.seconds, began = max(self._seconds, notes.turn_seconds * 3), time.process_time()
         outlook = forecast.run(place.values, bounds, most, steady)
         foreseen, was_slow, crest = outlook.covered, time.process_time() - began >= _LEAST_SECONDS, None
         if notes.leak is not None and outlook.landings and 3 < outlook.crest < outlook.landings[-1].iterations - 3:
@@ -145,7 +145,8 @@ class Planner:
         notes = place.notes
         notes.span = max(notes.span, outlook.covered)
         is_drifting = any(path.is_drifting for path in outlook.last_turns)
-        limits: list[float] = [turn + 1 for _, turn in outlook.records.values()]
+        has_lead = place.loop.is_users and not place.loop.is_over_epochs
+        limits: list[float] = [turn + has_lead for _, turn in outlook.records.values()]
         for path, runs in outlook.runs.items():
             limits += [curve.reach * outlook.covered // runs for curve in path.curves.values() if curve.reach < runs]
         if is_drifting and not is_growing:

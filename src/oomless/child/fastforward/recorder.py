@@ -206,7 +206,8 @@ class Recorder:
         for name in self.variables & snapshot.readings.keys():
             reading, before = snapshot.readings[name], turn.values.get(name, found.get(name))
             after = plain(reading.value)
-            formula = reading.value.formula if getattr(reading.value, "turn", None) == number else None
+            value = scalars.last_stored(reading.subject, after) if reading.kind is Kind.SCALAR else reading.value
+            formula = value.formula if getattr(value, "turn", None) == number else None
             if formula is not None and not paths.names_in(formula) <= turn.values.keys() | draws.values.keys():
                 formula = None
             if formula == f"v[{name}]" or (reading.kind is not Kind.NUMBER and after == before):

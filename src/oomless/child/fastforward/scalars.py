@@ -21,7 +21,7 @@ from oomless.child.fastforward.traced import is_live, plain, tape
 from oomless.runtime.hooks.imports import when_imported
 from oomless.runtime.hooks.patching import around, relay
 
-_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge")
+_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "iadd", "imod", "eq", "ne", "lt", "le", "gt", "ge")
 _DRAWS: tuple[str, ...] = ("uniform_", "random_.from", "normal_", "exponential_", "multinomial", "poisson")
 _DRAWS += ("bernoulli_.float", "bernoulli_.Tensor")
 _CONVERSIONS = ("tensor", "as_tensor", "to", "cuda", "cpu", "clone", "detach", "long", "int", "float", "double")
@@ -93,30 +93,42 @@ class Scalars:
             self._is_patched = True
             for name in _OPERATORS:
                 around(Tensor, f"__{name}__")(functools.partial(self._operate, getattr(operator, name)))
-            around(Tensor, "item")(lambda original, tensor: self._number(tensor, original(tensor)))
-            around(Tensor, "__bool__")(lambda original, tensor: bool(self._number(tensor, original(tensor))))
+            for name in ("__setitem__", "fill_", "copy_"):
+                around(Tensor, name)(self._store)
+            around(Tensor, "item")(lambda original, tensor: self.number(tensor, original(tensor)))
+            around(Tensor, "__bool__")(lambda original, tensor: bool(self.number(tensor, original(tensor))))
 
-    def _number(self, tensor: Any, otherwise: Any) -> Any:
+    def number(self, tensor: Any, otherwise: Any) -> Any:
         reference, number = self._tensors.get(id(tensor), (None, None))
         if reference is None or reference() is not tensor or not is_live(number):
             return otherwise
         if getattr(tensor, "is_cuda", False) and not shadows.is_known(tensor):
             return otherwise
-        return number + (_item(tensor) - plain(number))  # it may have been added to in place
+        added = _item(tensor) - plain(number)  # in place, and unseen
+        return number + added if added else number
 
     def _operate(self, function: Any, original: Any, tensor: Tensor, other: Any) -> Any:
+        first, second = self.number(tensor, None), self.number(other, other)
         result = original(tensor, other)
-        if id(tensor) in self._tensors and result is not NotImplemented and result.numel() == 1:
-            first, second = self._number(tensor, None), self._number(other, other)
-            if first is not None and type(second) in traced.NUMBERS:
-                with contextlib.suppress(ZeroDivisionError):  # a tensor takes that
-                    if is_live(number := function(first, second)):
-                        self.follow_tensor(result, number)
+        if first is not None and type(second) in traced.NUMBERS and result is not NotImplemented:
+            with contextlib.suppress(ZeroDivisionError):  # a tensor takes that
+                if is_live(number := function(first, second)):
+                    self.follow_tensor(result, number)
         return result
+
+    def _store(self, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if id(tensor) in self._tensors and args and is_live(number := self.number(args[-1], args[-1])):
+            self.follow_tensor(tensor, number)
+        return original(tensor, *args, **kwargs)
+
+    def last_stored(self, tensor: Tensor, value: Any) -> Any:
+        """Return this value of a tensor with its formula, unless something has changed it unseen."""
+        reference, number = self._tensors.get(id(tensor), (lambda: None, None))
+        return number if reference() is tensor and plain(number) == value else value
 
     def follow_call(self, frame: FrameType, name: str, result: Tensor, operands: Sequence[Any]) -> None:
         """Of torch's function or a tensor's method of this name, which has made a tensor of one number."""
-        numbers = [self._number(each, each) for each in operands if each is not torch]
+        numbers = [each for each in operands if each is not torch]
         if not numbers or not any(map(is_live, numbers)) or (result.is_cuda and not shadows.is_known(result)):
             return
         first = numbers[0]
