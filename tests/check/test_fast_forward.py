@@ -917,6 +917,33 @@ def test_trainer_runs_the_step_at_which_a_pointer_in_a_buffer_is_largest(project
     assert "pointer 3992" in outcome.log
 
 
+def test_pointer_that_is_wrapped_in_place_stays_in_range(project):
+    script = """
+        pointer = torch.zeros((), dtype=torch.long, device="cuda")
+        for _ in range(1_000_000):
+            step()
+            pointer += 8
+            pointer %= 4096
+        assert pointer.item() == 8_000_000 % 4096
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 100
+
+
+def test_crash_on_a_value_that_a_skip_left_behind_is_not_called_the_scripts_own(project):
+    script = """
+        import numpy
+        seen = numpy.zeros(1)
+        for _ in range(1_000_000):
+            step()
+            seen += 1
+        assert seen[0] == 1_000_000
+    """
+    outcome = project.rehearse(SETUP, script)
+    assert outcome.verdict == "inconclusive"
+    assert "--full" in outcome.report["reason"]
+    assert outcome.report["error"]["message"].startswith("AssertionError")
+
+
 def test_trainer_skips_evaluations_on_several_sets(project):
     script = """
         import torch, transformers

@@ -11,7 +11,7 @@ from oomless.protocol import variables
 @dataclass(kw_only=True)
 class Plan:
     full: bool = False  # skip nothing
-    careful: bool = False  # skip training steps, but no epoch, evaluation batch or checkpoint
+    careful: bool = False  # skip only long stretches
     settings: dict[str, Any] = field(default_factory=dict)  # --set
     is_command: bool = False  # the target is `-- COMMAND`
     package: str | None = None  # of a `-m` target: the user's own code, wherever it is installed

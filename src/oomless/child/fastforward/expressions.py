@@ -83,7 +83,9 @@ class Expressions:
             elif is_lost and _is_unseen(value, form, operands):
                 value = self._derive(frame, value, paths.OPAQUE, operands, is_item=False)
         if key is not None:
-            self._parts[key] = held(scalars.number(value, value), is_attribute=form.startswith("{}.") and "(" not in form)
+            self._parts[key] = held(
+                scalars.number(value, value), is_attribute=form.startswith("{}.") and "(" not in form
+            )
         return value
 
     def _note_lookups(self, frame: FrameType, table: Any, followed: list[Any]) -> None:

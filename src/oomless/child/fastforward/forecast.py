@@ -80,7 +80,9 @@ class _Program:
         targets, formulas = "".join(f"v[{name}], " for name in self.formulas), ", ".join(self.formulas.values())
         names = dict(functions)
         changes = f"{targets} = {formulas}," if targets else "pass"
-        exec(paths.compiled(f"def step(v):\n {tests}\n amounts = ({self._amounts})\n {changes}\n return {result}"), names)
+        exec(
+            paths.compiled(f"def step(v):\n {tests}\n amounts = ({self._amounts})\n {changes}\n return {result}"), names
+        )
         return names["step"]  # type: ignore[no-any-return]
 
     @functools.cached_property

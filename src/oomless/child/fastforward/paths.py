@@ -87,7 +87,8 @@ class Change:
 def _formula(name: int, changes: list[Change]) -> str | None:
     """Return what a path makes of a variable, judged by its runs. None if it is left alone, or shows no rule."""
     last, before = changes[-1], changes[max(len(changes) - 2, 0)]
-    if last.formula is not None and last.formula == before.formula:
+    was_unknown = len(changes) == 2 and before.formula is None  # it is traced only once it has changed
+    if last.formula is not None and (last.formula == before.formula or was_unknown):
         return last.formula
     is_same = last.after == before.after
     if last.before is None:

@@ -248,6 +248,7 @@ class Recorder:
                 type(value) is int or reading.subject.is_cuda
             ):  # not Adam's many steps
                 scalars.follow_tensor(reading.subject, number)
+                scalars.counters.add(id(reading.subject))
             elif reading.kind is Kind.LEFT:
                 self._countdowns[name] = id(reading.subject)
             elif reading.kind is Kind.LENGTH:

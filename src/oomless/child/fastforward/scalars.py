@@ -75,10 +75,11 @@ class Scalars:
     def __init__(self) -> None:
         self._tensors: dict[int, tuple[weakref.ref[Tensor], Any]] = {}  # by id: its value when it was last traced
         self._lengths: dict[int, Any] = {}  # the same for containers and arrays
+        self.counters: set[int] = set()  # the ids of the tensors that are the loop's variables
         self._is_patched = False
 
     def begin_turn(self) -> None:
-        self._tensors, self._lengths = {}, {}
+        self._tensors, self._lengths, self.counters = {}, {}, set()
 
     def follow_length(self, subject: Any, number: Any) -> None:
         self._lengths[id(subject)] = number
@@ -104,8 +105,10 @@ class Scalars:
             return otherwise
         if getattr(tensor, "is_cuda", False) and not shadows.is_known(tensor):
             return otherwise
-        added = _item(tensor) - plain(number)  # in place, and unseen
-        return number + added if added else number
+        if not (added := _item(tensor) - plain(number)):
+            return number
+        # A counter may have been added to in place. Anything may have been done to another tensor, as by a collective.
+        return number + added if id(tensor) in self.counters or abs(added) < abs(plain(number)) / 1e6 else otherwise
 
     def _operate(self, function: Any, original: Any, tensor: Tensor, other: Any) -> Any:
         first, second = self.number(tensor, None), self.number(other, other)
@@ -131,9 +134,8 @@ class Scalars:
         numbers = [each for each in operands if each is not torch]
         if not numbers or not any(map(is_live, numbers)) or (result.is_cuda and not shadows.is_known(result)):
             return
-        first = numbers[0]
-        if name in _CONVERSIONS and is_live(first) and math.isclose(_item(result), plain(first), rel_tol=1e-6):
-            self.follow_tensor(result, first)
+        if name in _CONVERSIONS and is_live(numbers[0]):
+            self.follow_tensor(result, numbers[0])
         elif _is_pointwise(name) and all(type(each) in traced.NUMBERS for each in numbers):
             formula = f"pointwise({name!r}, {', '.join(map(traced.text, numbers))})"
             number = traced.conclude(frame, _item(result), formula, numbers, not result.is_floating_point())

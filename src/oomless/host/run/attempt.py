@@ -11,6 +11,7 @@ from oomless.protocol.events.coverage import STRETCH_VARIABLE, LengthFits
 from oomless.records.report import Report, Verdict
 
 _NEVER_FROM_SKIPPING = ("NameError", "ImportError", "ModuleNotFoundError", "SyntaxError", "AttributeError")
+_ABOUT_VALUES = ("AssertionError", "IndexError", "KeyError", "RuntimeError", "ValueError", "ZeroDivisionError")
 
 
 def _with_longest_fit(
@@ -33,12 +34,26 @@ def _with_longest_fit(
     return report
 
 
+def _in_doubt(report: Report) -> Report:
+    """Even the careful rehearsal has skipped steps, and a number that it left behind may be what the script fails on."""
+    if (
+        report.verdict is not Verdict.ERROR
+        or report.error is None
+        or not report.error.message.startswith(_ABOUT_VALUES)
+    ):
+        return report
+    reason = "The script failed after steps were skipped, which may be the cause. --full shows whether it is its own."
+    return replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason, caveats=[reason, *report.caveats])
+
+
 def attempt(runner: Runner, request: Request, listener: Listener) -> tuple[Report, Transcript]:
     transcript = runner.rehearse(request, listener)
     report = verdict.judge(request, transcript)
     is_settled = report.error is None or not report.skipped or report.error.message.startswith(_NEVER_FROM_SKIPPING)
-    if is_settled or request.careful:
+    if is_settled:
         return _with_longest_fit(runner, request, listener, report, transcript), transcript
+    if request.careful:
+        return _in_doubt(report), transcript
     # The script may count on every prediction, epoch or checkpoint being there.
     listener(Activity("Rehearsing again, with less skipped"))
     again, transcript = attempt(runner, replace(request, careful=True), listener)
