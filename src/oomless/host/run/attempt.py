@@ -35,12 +35,9 @@ def _with_longest_fit(
 
 
 def _in_doubt(report: Report) -> Report:
-    """Even the careful rehearsal has skipped steps, and a number that it left behind may be what the script fails on."""
-    if (
-        report.verdict is not Verdict.ERROR
-        or report.error is None
-        or not report.error.message.startswith(_ABOUT_VALUES)
-    ):
+    """Even the careful rehearsal has skipped steps, and the script may fail on a number that it left behind."""
+    is_about_values = report.error is not None and report.error.message.startswith(_ABOUT_VALUES)
+    if report.verdict is not Verdict.ERROR or not is_about_values:
         return report
     reason = "The script failed after steps were skipped, which may be the cause. --full shows whether it is its own."
     return replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason, caveats=[reason, *report.caveats])
