@@ -466,6 +466,17 @@ LATE_CHANGES = {
                 seen += int(tokens.sum())
                 step(TOO_LONG if 3e7 < seen < 3.1e7 else tokens)
     """,
+    "a loader that a thread fetches from": """
+        import queue, threading
+        rows = [torch.ones(TOO_LONG if at == 1555 else 16, dtype=torch.long) for at in range(2000)]
+        def fetched(ready):
+            loader = DataLoader(rows, collate_fn=padded)
+            threading.Thread(target=lambda: [*map(ready.put, loader), ready.put(None)], daemon=True).start()
+            while (tokens := ready.get()) is not None:
+                yield tokens
+        for tokens in fetched(queue.Queue(2)):
+            step(tokens)
+    """,
     "a table that only a rare step reads": """
         lengths = [TOO_LONG if at == 61 else 16 for at in range(100)]
         for number in range(100_000):

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import itertools
 import math
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,7 @@ from oomless.child.fastforward.state import Followed, SpareKey
 from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.traced import plain, tape
 from oomless.child.process import representatives
+from oomless.child.script import user_code
 from oomless.child.tracking.tracker import timeline
 from oomless.protocol.events.memory import RowLengths
 from oomless.protocol.plan import PLAN
@@ -290,7 +292,9 @@ class Loaders:
         return self._latest() if self._latest else None
 
     def note_fetch(self, batches: Batches) -> None:
-        self.fetches, self._latest = self.fetches + 1, weakref.ref(batches)
+        """A loop that another thread fetches for is read as a stream, whenever that thread happens to run."""
+        self.fetches += threading.current_thread() is user_code.script_thread
+        self._latest = weakref.ref(batches)
 
     def rows_of(self, dataset: Any) -> Rows:
         key = id(dataset)

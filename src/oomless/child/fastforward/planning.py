@@ -29,7 +29,7 @@ _LEAST_SECONDS, _MOST_SECONDS = 0.08, 5.0  # of one forecast
 class Planner:
     def __init__(self, recorder: Recorder, carrier: Carrier) -> None:
         self._recorder, self._carrier = recorder, carrier
-        self._seconds = _MOST_SECONDS
+        self._seconds: dict[Hashable, float] = {}  # for a forecast, by the loop's site
 
     def forecast(self, place: Place) -> Forecast:
         recorder, head, waiting = self._recorder, place.head, draws.waiting()
@@ -64,7 +64,8 @@ class Planner:
             if s.total == UNKNOWN_TOTAL
         }
         forecast, steady = self.forecast(place), notes.is_near_failure
-        forecast.seconds, began = max(self._seconds, notes.turn_seconds * 3), time.process_time()
+        seconds = self._seconds.get(place.loop.site, _MOST_SECONDS)
+        forecast.seconds, began = max(seconds, notes.turn_seconds * 3), time.process_time()
         outlook = forecast.run(place.values, bounds, most, steady)
         foreseen, was_slow, crest = outlook.covered, time.process_time() - began >= _LEAST_SECONDS, None
         if notes.leak is not None and outlook.landings and 3 < outlook.crest < outlook.landings[-1].iterations - 3:
@@ -88,7 +89,7 @@ class Planner:
             return None
         if was_slow:  # one that looks far beyond the jump is time lost
             factor = 4 if landing and landing.iterations * 8 > foreseen else 0.25
-            self._seconds = min(max(self._seconds * factor, _LEAST_SECONDS), _MOST_SECONDS)
+            self._seconds[place.loop.site] = min(max(seconds * factor, _LEAST_SECONDS), _MOST_SECONDS)
         return landing
 
     def _is_held(self, place: Place, sources: dict[int, Source]) -> bool:
