@@ -17,6 +17,7 @@ from oomless.child.fastforward.traced import Site
 _WINDOWS = (16_384, 2048, 512, 128, 32, 12)  # of paths, in which a cycle is looked for
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 16, 1024  # between two such looks
 _OTHER_DRAWS = 32
+_LAST_ROUNDS = 5  # of a leap, which are taken one by one for the landings among them
 _WORTH_ROUNDS, _LONGEST_LEAP = 32, 1 << 18
 
 
@@ -114,6 +115,7 @@ class _Course:
 
     def repeat(self, period: int, rounds: int) -> None:
         self.text += self.text[-period:] * min(rounds, _WINDOWS[0] // period + 1)
+        self._waits[period] = self._length + len(self.text) + period * (_LAST_ROUNDS + 1)
 
 
 class Forecast:
@@ -236,8 +238,7 @@ class Forecast:
             )
             rounds += passed
             size = size * 2 if passed == min(size, _LONGEST_LEAP) else 1 << 60
-        # The last rounds are left to be taken one by one, which notes the landings among them.
-        rounds = int(min(rounds, (most - outlook.covered) / turns if turns else rounds)) - 5
+        rounds = int(min(rounds, (most - outlook.covered) / turns if turns else rounds)) - _LAST_ROUNDS
         if rounds <= 0:
             return 0
         values.update({name: values[name] + stride * rounds for name, stride in strides.items()})

@@ -85,6 +85,8 @@ class Repertoire:
                 own = path.runs[-1].level
                 is_level = own.blocks == level.blocks and own.requested_bytes >= level.requested_bytes
                 if is_level and any(not state.flips(each, flags) for each in self._flags[path]):
+                    for later in self.known[arrival.target].values():  # the jump leaves no run that would show this
+                        later.follows.update([arrival] if path in later.follows else [])
                     return path
         return arrival
 
