@@ -477,11 +477,6 @@ LATE_CHANGES = {
         for tokens in fetched(queue.Queue(2)):
             step(tokens)
     """,
-    "a table that only a rare step reads": """
-        lengths = [TOO_LONG if at == 61 else 16 for at in range(100)]
-        for number in range(100_000):
-            step(lengths[number // 1000] if number % 1000 == 999 else 16)
-    """,
     "the second of two chained loaders": """
         import itertools
         rows = [torch.ones(TOO_LONG if at == 14_321 else 16, dtype=torch.long) for at in range(18_000)]
@@ -519,6 +514,17 @@ def test_late_step_of_a_loop_in_an_installed_package_is_run(project, is_late):
     outcome = project.rehearse(SETUP, script)
     assert outcome.verdict == "out_of_memory"
     assert outcome.report["steps_run"] < 100
+
+
+def test_steps_between_rare_lookups_in_a_table_are_skipped(project):
+    script = """
+        lengths = [TOO_LONG if at == 61 else 16 for at in range(100)]
+        for number in range(100_000):
+            step(lengths[number // 1000] if number % 1000 == 999 else 16)
+    """
+    outcome = project.rehearse(SETUP, script)
+    assert outcome.failure["step"] == 62_000
+    assert outcome.report["steps_run"] < 200  # three for each of the quotient's first 32 values
 
 
 def test_steps_are_not_skipped_past_a_test_that_cannot_be_foretold(project):

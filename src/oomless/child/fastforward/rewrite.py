@@ -82,7 +82,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
         at = node.lineno, node.col_offset
-        return through("mask", node, at, at=node) if at in self._masks else node
+        return through("mask", node, at, at=node) if at in self._masks and not self._imports_numba else node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
         self.generic_visit(node)
