@@ -31,6 +31,7 @@ from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.tables import tables
 from oomless.child.fastforward.traced import TracedInt, is_bystander, is_live, plain, tape, unboxed
 
+_CALL_BY_NAME = re.compile(r"{}\.(\w+)\(")  # of a method, or of a module's function
 _MOST_KEYS = 64  # a larger table in which a step finds its key holds rows, and no schedule
 
 
@@ -46,7 +47,7 @@ def _is_asked(form: str, operands: Sequence[Any]) -> bool:
 
 def _is_unseen(value: Any, form: str, operands: Sequence[Any]) -> bool:
     """Return whether a function that takes no note of traced numbers has made this number of one."""
-    if type(unboxed(value)) not in (int, float) or not re.match(r"{}(\.\w+)?\(", form):
+    if type(unboxed(value)) not in (int, float) or not _CALL_BY_NAME.match(form):
         return False
     module = operands[0].__name__ if type(operands[0]) is ModuleType else None
     return is_bystander(module) and module != "random"
@@ -72,7 +73,7 @@ class Expressions:
         operands = [scalars.number(each, each) for each in operands]
         if form.startswith(("{}[{}]", "{}[({},", "{}[{},")):
             tables.note_index(*operands[:2])
-        if type(value) is Tensor and value.numel() == 1 and (call := re.match(r"{}\.(\w+)\(", form)):
+        if type(value) is Tensor and value.numel() == 1 and (call := _CALL_BY_NAME.match(form)):
             scalars.follow_call(frame, call[1], value, operands)
         if followed := [each for each in operands if is_live(each) or id(each) in self._derived]:
             for table in (each for each in operands if issubclass(type(each), TABLES)):

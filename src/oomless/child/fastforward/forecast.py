@@ -98,24 +98,28 @@ class _Course:
     def __init__(self, programs: list[_Program]) -> None:
         self._programs = programs
         self.letters = {program: chr(number) for number, program in enumerate(programs)}
-        self.text, self._length = "", 0
+        self.text, self._dropped = "", 0
         self._waits: dict[int, int] = {}  # by period: the length from which such a cycle is tried again
+
+    @property
+    def _length(self) -> int:
+        return self._dropped + len(self.text)
 
     def cycles(self) -> Iterator[list[_Program]]:
         """Yield the longest first."""
-        self._length += max(len(self.text) - _WINDOWS[0], 0)
+        self._dropped += max(len(self.text) - _WINDOWS[0], 0)
         text = self.text = self.text[-_WINDOWS[0] :]
         for tail in (text[-window:] for window in _WINDOWS if window <= len(text)):
             period = tail.find(tail[: len(tail) // 2], 1)
-            is_due = self._waits.get(period, 0) < self._length + len(text)
+            is_due = self._waits.get(period, 0) < self._length
             if 0 < period <= len(tail) // 3 and is_due and tail[period:] == tail[:-period]:
                 # Testing a cycle at once costs as much as so many rounds of it, one by one.
-                self._waits[period] = self._length + len(text) + (period * _WORTH_ROUNDS if period > 8 else 0)
+                self._waits[period] = self._length + (period * _WORTH_ROUNDS if period > 8 else 0)
                 yield [self._programs[ord(letter)] for letter in tail[-period:]]
 
     def repeat(self, period: int, rounds: int) -> None:
         self.text += self.text[-period:] * min(rounds, _WINDOWS[0] // period + 1)
-        self._waits[period] = self._length + len(self.text) + period * (_LAST_ROUNDS + 1)
+        self._waits[period] = self._length + period * (_LAST_ROUNDS + 1)
 
 
 class Forecast:

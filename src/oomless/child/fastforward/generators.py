@@ -50,9 +50,9 @@ def _follow_numbers(owner: Any, own: Any, sample: Callable[..., list[Any]]) -> N
 def _shuffle(original: Any, *args: Any) -> None:
     """The script may use only the first few, so the largest comes first once."""
     original(*args)
-    if draws.is_wanted and type(items := args[-1]).__mro__[-2] is list and 0 < len(items) <= _MOST_SHUFFLED:
+    if draws.is_wanted and isinstance(items := args[-1], list) and 0 < len(items) <= _MOST_SHUFFLED:
         at = draws.pick(items, 0, most_options=1)
-        items[:1], items[at : at + 1] = list.copy(items)[at : at + 1], list.copy(items)[:1]
+        items[0], items[at] = list.__getitem__(items, at), list.__getitem__(items, 0)  # no lookup of the script's
 
 
 def _follow_python(owner: Any) -> None:
@@ -88,7 +88,8 @@ def _follow_numpy(module: Any) -> None:
         if getattr(value, "ndim", None):
             if type(count := plain(unboxed(args[skip]))) is int and value.size and kwargs.get("p") is None:
                 first = draws.first_of_many(value.item(0), [count], lambda _: [0, count - 1])
-                value.flat[0] = value.item(0) if first in value else first
+                if first not in value:
+                    value.flat[0] = first
             return value
         options = range(args[skip]) if isinstance(unboxed(args[skip]), int) else list(args[skip])
         return options[draws.pick(options, options.index(value), kwargs.get("p"))]

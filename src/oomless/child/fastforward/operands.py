@@ -32,8 +32,8 @@ _NAMES = {
 _BUILT_IN: tuple[Any, ...] = (*ASKING, bin, float, format, hash, hex, int, len, repr, str)
 _NAMES |= {id(each): each.__name__ for each in (*_MODULES, *_BUILT_IN)}
 _NAMES[id(scalars.length)] = "len"
-_VALUES = (int, float, bool, type(None), range, datetime.timedelta, decimal.Decimal, fractions.Fraction)
 _HASHES = type(hashlib.md5()), type(hashlib.sha256()), hashlib.blake2b, hashlib.blake2s
+_VALUES = (int, float, bool, type(None), range, datetime.timedelta, decimal.Decimal, fractions.Fraction, *_HASHES)
 UNKNOWN = object()
 
 _constants: dict[int, Any] = {}
@@ -50,7 +50,7 @@ def is_small(value: Any) -> bool:
         return not issubclass(kind, torch.Tensor) and not value.dtype.hasobject and value.size <= _MOST_ITEMS
     if kind in (list, tuple, WatchedList):
         return len(value) <= _MOST_ITEMS and all(type(item) is not list and is_small(item) for item in value)
-    return kind in (*_VALUES, *_HASHES) or (kind in (str, bytes) and len(value) <= _MOST_ITEMS)
+    return kind in _VALUES or (kind in (str, bytes) and len(value) <= _MOST_ITEMS)
 
 
 def is_known(value: Any) -> bool:
@@ -90,9 +90,8 @@ def listed(value: Any) -> Any:
 
 def written(operand: Any) -> str:
     """Return a constant as it stands in a formula."""
-    if (
-        not is_small(operand) or type(operand) in _HASHES
-    ):  # the end of a chain of comparisons that was not reached stops a forecast
+    # The end of a chain of comparisons that was not reached stops a forecast.
+    if not is_small(operand) or type(operand) in _HASHES:
         return _NAMES.get(id(operand), "unknown")
     if type(constant := frozen(operand)) in (int, float):
         return f"({constant!r})"

@@ -237,8 +237,9 @@ class Path:
     def _note_constants(self, run: Run, last: Run, restless: set[Hashable]) -> None:
         changed = [now for then, now in zip(last.tests, run.tests, strict=False) if not _are_alike([then], [now])]
         restless.update(test.site for test in changed if run.loop is last.loop and test.others is None)
-        self.is_local = not _are_alike(last.tests, run.tests)
-        self.is_of_one_pass = len(last.tests) != len(run.tests) or any(t.site not in restless for t in changed)
+        has_other_tests = len(last.tests) != len(run.tests)
+        self.is_local = has_other_tests or bool(changed)
+        self.is_of_one_pass = has_other_tests or any(test.site not in restless for test in changed)
 
     def _note_curves(self, run: Run) -> None:
         tested = set[int]().union(*(names_in(test.formula) for test in run.tests if test.is_users))

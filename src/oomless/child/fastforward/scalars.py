@@ -111,9 +111,11 @@ class Scalars:
         return number + added if id(tensor) in self.counters or abs(added) < abs(plain(number)) / 1e6 else otherwise
 
     def _operate(self, function: Any, original: Any, tensor: Tensor, other: Any) -> Any:
-        first, second = self.number(tensor, None), self.number(other, other)
+        if (first := self.number(tensor, None)) is None:
+            return original(tensor, other)
+        second = self.number(other, other)  # before an operation in place
         result = original(tensor, other)
-        if first is not None and type(second) in traced.NUMBERS and result is not NotImplemented:
+        if type(second) in traced.NUMBERS and result is not NotImplemented:
             with contextlib.suppress(ZeroDivisionError):  # a tensor takes that
                 if is_live(number := function(first, second)):
                     self.follow_tensor(result, number)
