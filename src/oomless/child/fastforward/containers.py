@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import heapq
 import itertools
 import math
 import re
@@ -108,6 +109,9 @@ def resize(container: Any, size: int, period: int) -> set[int]:
         return repeated
     if more < 0 and isinstance(container, (list, collections.deque)):
         shorten(container, size, is_at_front=False)
+    if more > 0 and isinstance(container, set) and {*map(type, map(plain, container))} in ({int}, {str}):
+        last = heapq.nlargest(3, container, key=lambda each: (len(str(each)), each))
+        container.update(_next_keys(last[::-1], more))
     if more <= 0 or not container or isinstance(container, set):
         return set()
     items = container.values() if (is_dict := isinstance(container, dict)) else container

@@ -29,6 +29,7 @@ from oomless.child.fastforward.operands import (
 )
 from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.tables import tables
+from oomless.child.fastforward.thresholds import thresholds
 from oomless.child.fastforward.traced import TracedInt, is_bystander, is_live, plain, tape, unboxed
 
 _CALL_BY_NAME = re.compile(r"{}\.(\w+)\(")  # of a method, or of a module's function
@@ -71,6 +72,7 @@ class Expressions:
         if self._turn != tape.turn:
             self._turn, self._derived, self._parts = tape.turn, {}, {}
         operands = [scalars.number(each, each) for each in operands]
+        thresholds.note(traced.site_of(frame), form, operands)
         if form.startswith(("{}[{}]", "{}[({},", "{}[{},")):
             tables.note_index(*operands[:2])
         if type(value) is Tensor and value.numel() == 1 and (call := _CALL_BY_NAME.match(form)):

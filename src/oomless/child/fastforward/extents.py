@@ -1,5 +1,6 @@
 """How large a batch or a row is, along every dimension of every array in it, whatever holds those."""
 
+import bisect
 import collections
 import contextlib
 import functools
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from oomless.child.fastforward import state
+from oomless.child.fastforward.thresholds import thresholds
 from oomless.child.fastforward.traced import unboxed
 from oomless.child.script import syntax, user_code
 
@@ -24,6 +26,7 @@ _LONGEST_PATH = 400
 _MOST_FOLDERS, _MOST_TABLES = 8, 4
 _COUNTED_AT_ONCE = 1 << 22  # elements, each of which takes eight bytes for it
 CONTENTS = "contents"  # a size that lies in an array's values
+WITHIN = "within"  # a size once more, to be ranked only with those below the same threshold
 _dictionaries: list[dict[Any, Any]] = []
 _columns: list[Any] = []
 
@@ -47,7 +50,16 @@ def of(value: Any, settings: dict[Any, Any] | None = None) -> Extent:
         if settings is not None and type(plain := unboxed(part)) in (bool, int, float, str):
             settings[path] = plain
         _add(extent, path, part)
+    for key, size in list(extent.items()) if (limits := thresholds.all) else ():
+        if size <= limits[-1]:
+            how = CONTENTS if key[1] == CONTENTS else WITHIN  # type: ignore[index]
+            extent[(WITHIN, limits[bisect.bisect_left(limits, size)], key), how] = size
     return extent
+
+
+def total(extent: Extent) -> int:
+    """Return one number by which batches of one kind can be ranked."""
+    return sum(size for key, size in extent.items() if key[0][:1] != (WITHIN,))  # type: ignore[index]
 
 
 def _note(extent: Extent, path: tuple[Any, ...], shape: tuple[int, ...], how: str) -> None:

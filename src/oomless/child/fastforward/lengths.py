@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils import data
 
 from oomless.child.fastforward import extents, state
+from oomless.child.fastforward.thresholds import thresholds
 
 _MOST_ROWS = 1_000_000  # that are measured one by one
 
@@ -41,6 +42,16 @@ def stored(dataset: Any, rows: int | None = None) -> Tensor | None:
     except Exception:  # the script's own `__len__`, or an index that is not a number
         return None
     return torch.stack(varying, dim=1) if varying else None
+
+
+def _with_thresholds(sizes: Tensor) -> Tensor:
+    """Add columns in which the sizes above each threshold are zero."""
+    return torch.cat([sizes, *(sizes * (sizes <= limit) for limit in thresholds.all if sizes.max() > limit)], dim=1)
+
+
+def longest_rows(sizes: Tensor | None) -> list[int]:
+    """Of what `stored` has returned."""
+    return [] if sizes is None else sorted(set(_with_thresholds(sizes).argmax(dim=0).tolist()))
 
 
 def _arrow_columns(dataset: Any) -> Iterator[Tensor]:
@@ -112,5 +123,6 @@ def heaviest(sizes: Tensor, batches: list[Any]) -> list[int]:
         longest.square().sum(dim=1) * counts,
         reduce("sum").sum(1),
     ]
-    costs += (longest * counts[:, None]).unbind(dim=1)
+    costs += (_with_thresholds(longest) * counts[:, None]).unbind(dim=1)
+    costs += _with_thresholds(longest * counts[:, None]).unbind(dim=1)
     return list(dict.fromkeys(int(at) for cost in costs for at in cost.topk(min(2, len(cost))).indices))

@@ -76,7 +76,7 @@ def _longest_rows(stored: Tensor, shuffler: Any) -> list[int]:
         rows = shuffler.weights.cpu().nonzero().flatten()
     elif isinstance(shuffler, data.SubsetRandomSampler):
         rows = torch.as_tensor(shuffler.indices, device="cpu")
-    return list(map(int, rows[stored[rows].argmax(dim=0)]))
+    return list(map(int, rows[lengths.longest_rows(stored[rows])]))
 
 
 def _spread(first: int, end: int) -> Iterator[int]:
@@ -124,7 +124,7 @@ class Feed(Source):
         self._batches._sampler_iter = iter([keys if position in self._stops else self._data.in_place_of(keys)])
         batch = next(self._batches)
         extent, measured = extents.of(batch), self._measured.get(position)
-        if measured is not None and position in self._largest and sum(extent.values()) < sum(measured.values()):
+        if measured is not None and position in self._largest and extents.total(extent) < extents.total(measured):
             batch, extent = self._largest.pop(position), measured
         if position in self._stops or Maxima(self._data.largest).add(position, extent):
             self._note_long_rows(position)
@@ -311,9 +311,12 @@ class Loaders:
             return subset
         earlier = self._subsets[id(subset.dataset), len(subset)]
         earlier.add(tuple(map(int, subset.indices[:16])))
-        if len(earlier) < _FEWEST_SUBSETS or (stored := lengths.stored(subset.dataset)) is None:
+        if len(earlier) < _FEWEST_SUBSETS:
             return subset
-        return data.Subset(subset.dataset, [*_longest_rows(stored, None), *map(int, subset.indices)][: len(subset)])
+        whole = self.rows_of(subset.dataset)
+        whole.stored = whole.stored or [lengths.stored(subset.dataset)]
+        rows = [*lengths.longest_rows(whole.stored[0]), *map(int, subset.indices)]
+        return data.Subset(subset.dataset, rows[: len(subset)])
 
     def needs_another_pass(self, passes: range, repeats: int) -> bool:
         """Before so many repeats of these passes are skipped. Those would draw rows that no pass has come to."""

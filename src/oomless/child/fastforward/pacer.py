@@ -48,7 +48,7 @@ class Pacer:
         modules.before_each_use.append(self._note_use)
         modules.before_each_step.insert(0, lambda phase: self.fillers.drop_stale())
         draws.longest_rows = longest_rows_in_reach
-        draws.size_of = lambda option: sum(extents.of(option).values()) or (option if type(option) is int else 0)
+        draws.size_of = lambda option: extents.total(extents.of(option)) or (option if type(option) is int else 0)
 
     def _note_use(self, frame: FrameType, model: Any) -> None:
         self.loops.note_use(frame)

@@ -13,6 +13,7 @@ from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Path, Values
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.sources import UNKNOWN_TOTAL, Source
+from oomless.child.fastforward.state import COUNTDOWNS, Kind
 from oomless.child.fastforward.tables import tables
 from oomless.child.fastforward.traced import plain
 from oomless.child.script import syntax
@@ -121,11 +122,17 @@ class Planner:
         return landing
 
     def _limits_for_lists(self, place: Place, far: Landing) -> Iterator[float]:
-        """The largest item of one that the loop empties is run."""
-        for name, is_at_front in self._recorder.emptied.items():
-            if (taken := place.values.get(name, 0) - far.values.get(name, math.inf)) > 0:
-                ahead = tables.items_before_the_largest(place.snapshot.readings[name].subject, is_at_front)
-                yield from [ahead * far.iterations // taken] if ahead < taken + 8 else []
+        """The largest item is run of one that the loop empties, or takes from as `islice(rows, 8)` does."""
+        for name, before in place.values.items():
+            reading, moved = place.snapshot.readings[name], far.values[name] - before
+            if name in self._recorder.emptied and moved < 0:
+                rows, order = reading.subject, slice(None, None, 1 if self._recorder.emptied[name] else -1)
+            elif reading.kind is Kind.LEFT and moved > 0 and type(reading.subject) in COUNTDOWNS[1:]:
+                rows, order = reading.subject.__reduce__()[1][0], slice(before, None)
+            else:
+                continue
+            if (ahead := tables.items_before_the_largest(rows, order)) < abs(moved) + 8:
+                yield ahead * far.iterations // abs(moved)
 
     def _lead(self, place: Place, outlook: Outlook, forecast: Forecast, is_growing: bool) -> int:
         """Return how many iterations to run before the stop. They make anew what the script derives from counters."""

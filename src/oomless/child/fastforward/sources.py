@@ -25,6 +25,7 @@ LEAST_READING_SECONDS = 0.05
 _MIXED_BATCHES = 12  # of unequal size are run in their own order, which is what fragments the allocator's cache
 _SURVEY_SECONDS, _SURVEY_SAMPLES = 1.0, 200
 _LAST_ITEMS = 4  # of those that are read ahead, which are kept
+_BY_ROWS = (0, "full", "padded", "square", "text", extents.WITHIN)  # sizes that go with the number of rows
 _LONGEST_STREAM = 2_000_000  # batches, after which one whose end was not found is taken to end
 
 
@@ -56,7 +57,7 @@ class Data:
         """Take in a batch that was run or only measured. One with fewer rows, as the last may be, is no variation."""
         self.is_varied |= any(
             size > self.largest.get(key, size)
-            or (key[1] not in (0, "full", "padded", "square", "text") and size != self.latest.get(key, size))  # type: ignore[index]
+            or (key[1] not in _BY_ROWS and size != self.latest.get(key, size))  # type: ignore[index]
             for key, size in extent.items()
             if key[1] != extents.CONTENTS  # type: ignore[index]
         )
@@ -231,7 +232,7 @@ class Stream(Source):
                 self._kept[self._read] = item, extent
             self._read += 1
         if last and not self._keeps_all:
-            self._usual = min((kept for _, kept in last), key=lambda kept: sum(kept[1].values()))
+            self._usual = min((kept for _, kept in last), key=lambda kept: extents.total(kept[1]))
             self._usual = copy.copy(self._usual[0]), self._usual[1]
             self._kept.update(last)
 

@@ -68,7 +68,7 @@ def longest_rows_in_reach(count: int) -> list[int]:
     for depth, frame in enumerate(user_code.frames()):
         snapshot.add_frame(depth, frame)
     measured = (lengths.stored(table, count) for table in snapshot.tables.values())
-    return sorted({row for sizes in measured if sizes is not None for row in sizes.argmax(dim=0).tolist()})
+    return sorted({row for sizes in measured for row in lengths.longest_rows(sizes)})
 
 
 @dataclass
@@ -163,8 +163,7 @@ class Tables:
         key = (id(table) if is_list else hash((type(table), str(state.attributes(table).get("_name")))), size)
         if key not in self._measured:
             rows = _rows(table)
-            sizes = lengths.stored(rows)
-            wanted = [] if sizes is None else sorted(set(sizes.argmax(dim=0).tolist()))
+            wanted = lengths.longest_rows(lengths.stored(rows))
             first = rows[0] if is_list else None
             if type(first) in (bool, int, float) or (type(first) is tuple and not any(map(state.is_array, first[:1]))):
                 with contextlib.suppress(Exception):  # rows that cannot be compared
@@ -183,11 +182,11 @@ class Tables:
         earlier, self._earlier[id(table)] = self._earlier.get(id(table), []), rows
         return len(earlier) == len(rows) and sum(map(operator.ne, earlier, rows)) == 1
 
-    def items_before_the_largest(self, table: Any, is_from_front: bool) -> float:
-        """Of a list that the loop empties."""
-        rows = list(table) if is_from_front else list(table)[::-1]
+    def items_before_the_largest(self, table: Any, ahead: slice) -> float:
+        """Of a list that the loop empties, or takes from through an iterator."""
+        rows = list(table)[ahead]
         if len(rows) > self._largest.get(id(table), (0,))[0]:
-            places = [] if (sizes := lengths.stored(rows)) is None else sizes.argmax(dim=0)
+            places = lengths.longest_rows(lengths.stored(rows))
             self._largest[id(table)] = len(rows), {id(rows[at]) for at in places}
         return next((at for at, row in enumerate(rows) if id(row) in self._largest[id(table)][1]), math.inf)
 
