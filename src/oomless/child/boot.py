@@ -63,7 +63,7 @@ def _collect_seldom_while_importing() -> None:
 
     def collect_as_usual() -> None:
         # A full collection waits for a quarter more objects, and Python leaves the frozen ones out of that count.
-        gc.set_threshold(young, middle, max(old, gc.get_freeze_count() // max(4 * young * middle, 1)))
+        gc.set_threshold(young, middle, max(old, forking.frozen_objects() // max(4 * young * middle, 1)))
 
     lifecycle.at_cuda_start.append(collect_as_usual)
 

@@ -98,6 +98,10 @@ class ForkServer:
         self._folder = folder  # None once the moment has passed, and in the script's own children
         self._has_counted_devices = self._has_imported = False
         self._pid = os.getpid()
+        self._frozen = 0
+
+    def frozen_objects(self) -> int:
+        return self._frozen
 
     def is_the_scripts_process(self) -> bool:
         """Return False in a fork that the script has made itself."""
@@ -141,6 +145,7 @@ class ForkServer:
     def after_imports(self) -> None:
         """What they made is no garbage. Frozen, it costs a `gc.collect()` no time, and a fork no copied pages."""
         if not self._has_imported:
+            self._frozen = gc.get_count()[0]  # imports run with no collection. To count the frozen takes 60 ms.
             gc.freeze()
         self._has_imported = True
         self.wait()
@@ -180,3 +185,4 @@ class ForkServer:
 _server = ForkServer(os.environ.pop(variables.FORKS, None))
 install, wait, watched, with_waiting_point = _server.install, _server.wait, _server.watched, _server.with_waiting_point
 is_the_scripts_process, after_imports = _server.is_the_scripts_process, _server.after_imports
+frozen_objects = _server.frozen_objects

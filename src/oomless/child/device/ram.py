@@ -45,7 +45,7 @@ def peak_bytes() -> int:
     if highest_bytes > _highest_resident_bytes:
         own_bytes = _highest_resident_bytes = highest_bytes
     else:
-        own_bytes = resident_bytes()
+        own_bytes = resident_bytes() if highest_bytes + _pretended_bytes > _peak_bytes else 0
     _peak_bytes = max(_peak_bytes, own_bytes + _pretended_bytes)
     return _peak_bytes
 

@@ -21,7 +21,7 @@ from oomless.child.fastforward import extents, lengths, sources
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.extents import Extent, Maxima
 from oomless.child.fastforward.sources import Data, Source, Stream
-from oomless.child.fastforward.state import Followed, SpareKey
+from oomless.child.fastforward.state import Followed, SpareKey, attributes
 from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.traced import plain, tape
 from oomless.child.process import representatives
@@ -284,7 +284,7 @@ class Loaders:
         self.all_data: list[Data] = []
         self.passes: list[Rows] = []
         self._latest: weakref.ref[Batches] | None = None
-        self._rows: dict[int, Rows] = {}
+        self._rows: dict[object, Rows] = {}
         self._subsets: dict[object, set[object]] = collections.defaultdict(set)  # by their dataset and their length
 
     @property
@@ -297,12 +297,12 @@ class Loaders:
         self._latest = weakref.ref(batches)
 
     def rows_of(self, dataset: Any) -> Rows:
-        key = id(dataset)
+        key = attributes(dataset).get("_fingerprint") or id(dataset)  # Trainer makes its Arrow datasets anew each time
         if key not in self._rows or self._rows[key].rows not in (None, _length(dataset)):
             self.all_data.append(Rows(dataset))
             self._rows[key] = self.all_data[-1]  # type: ignore[assignment]
             with contextlib.suppress(TypeError):  # a list cannot say when it goes
-                weakref.finalize(dataset, self._rows.pop, key, None)
+                weakref.finalize(dataset, self._rows.pop, id(dataset), None)
         return self._rows[key]
 
     def with_longest_rows(self, subset: Any) -> Any:

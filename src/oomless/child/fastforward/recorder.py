@@ -184,21 +184,21 @@ class Recorder:
 
     def _find_variables(self, snapshot: Snapshot) -> Values:
         """Return those that were taken for constants, each with its value at the last head if it was in reach there."""
-        found = {}
+        found, latest = {}, self._latest
         own = {id(vars(holder)) for holder in snapshot.followed.values()}
         for name, reading in snapshot.readings.items():
-            if name not in self.variables:
+            if name not in self.variables and not (type(reading.value) is int and latest.get(name) == reading.value):
                 value = plain(reading.value)
                 is_own = reading.place is not None and id(reading.place.holder) in own
                 is_traced = value is not reading.value
-                if is_own or reading.kind in (Kind.LEFT, Kind.COUNT) or (is_traced and name not in self._latest):
+                if is_own or reading.kind in (Kind.LEFT, Kind.COUNT) or (is_traced and name not in latest):
                     self.variables.add(name)
-                elif is_traced or (self._latest.get(name, value) != value and value == value):
+                elif is_traced or (latest.get(name, value) != value and value == value):
                     self.variables.add(name)
-                    found[name] = self._latest[name] if name in self._in_reach else None
+                    found[name] = latest[name] if name in self._in_reach else None
                     for path in (path for some in self.repertoire.known.values() for path in some.values()):
-                        path.runs[-1].values[name] = self._latest[name]
-                self._latest[name] = value
+                        path.runs[-1].values[name] = latest[name]
+                latest[name] = value
         return found
 
     def _changes(self, turn: _Turn, found: Values, snapshot: Snapshot, number: int) -> dict[int, Change]:

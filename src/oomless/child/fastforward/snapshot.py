@@ -67,17 +67,18 @@ class Snapshot:
 
     def add(self, key: Hashable, value: Any) -> None:
         """Take in all that a root leads to. A value is named by the first root, and by the shortest path from that."""
-        self._waiting.append((self._names.of(0, key), value, None, 0))
-        while self._waiting and len(self._seen) < _MOST_OBJECTS:
-            name, value, place, depth = self._waiting.popleft()
-            if id(value) not in self._seen and depth < _DEEPEST:
-                self._seen.add(id(value))
-                if (cursor := self._stand_ins.pop(id(value), None)) is not None:
-                    self._seen.discard(id(value))
-                    self._waiting.append((name, cursor, place, depth))
-                else:
-                    kind: Any = type(value)
-                    _reader(kind)(self, name, value, place, depth + 1)
+        waiting, seen, stand_ins = self._waiting, self._seen, self._stand_ins
+        waiting.append((self._names.of(0, key), value, None, 0))
+        while waiting and len(seen) < _MOST_OBJECTS:
+            name, value, place, depth = waiting.popleft()
+            if (identity := id(value)) in seen or depth >= _DEEPEST:
+                continue
+            if identity in stand_ins:
+                waiting.append((name, stand_ins.pop(identity), place, depth))
+            else:
+                seen.add(identity)
+                kind: Any = type(value)
+                _reader(kind)(self, name, value, place, depth + 1)
 
     def add_frame(self, depth: int, frame: types.FrameType) -> None:
         if user_code.is_users(frame):
@@ -86,12 +87,9 @@ class Snapshot:
             self.add((depth, id(frame.f_code)), frame)
 
     def _take(self, name: int, holder: Any, items: Iterable[tuple[Any, Any]], depth: int, at: Any = None) -> None:
-        is_module = type(holder) is dict and "_modules" in holder  # with a dozen empty registries of PyTorch's
         flags = self.flags.setdefault(name, {})
         for key, value in items:
             kind = type(value)
-            if is_module and kind in _REGISTRIES and not value and key[0] == "_":
-                continue
             label = key if type(key) is str or type(key) is int else id(key)
             if kind in _NUMBERS:
                 self.readings[self._names.of(name, label)] = Reading(Kind.NUMBER, value, Place(holder, key, at))
@@ -117,7 +115,10 @@ class Snapshot:
         if torch.utils.data.Dataset in kind.__mro__:
             self.tables[name] = value
         own = fields(value) if slots_of(kind) else attributes(value)
-        self._take(name, value if slots_of(kind) else own, list(own.items()), depth)
+        items = list(own.items())
+        if "_modules" in own:  # with a dozen empty registries of PyTorch's
+            items = [(key, each) for key, each in items if type(each) not in _REGISTRIES or each or key[0] != "_"]
+        self._take(name, value if slots_of(kind) else own, items, depth)
         if _is_users_class(kind):
             self._take(name, None, [("__class__", kind)], depth)
 
@@ -161,19 +162,19 @@ class Snapshot:
             take(value, [item for item in vars(value).items() if not item[0].startswith("__")])
 
     def _array(self, name: int, array: Any, place: Place | None, depth: int) -> None:
-        if issubclass(type(array), torch.Tensor) and (type(array) is not torch.Tensor or array.is_nested):
+        is_tensor = type(array) is torch.Tensor
+        if array.is_nested if is_tensor else issubclass(type(array), torch.Tensor):
             return
-        for axis, size in enumerate(array.shape):
+        for axis, size in enumerate(shape := array.shape):
             self.readings[self._names.of(name, axis)] = Reading(Kind.AXIS, size, place, array, axis)
-        if array.ndim == 1 and not getattr(array, "is_cuda", False):
+        if len(shape) == 1 and not (is_tensor and array.is_cuda):
             self.tables[name] = array
-        is_scalar = type(array) is torch.Tensor and (
-            array.dtype in (torch.int64, torch.int32)
-            or (array.dtype is torch.float32 and (array.is_cuda or not array.ndim) and not array.requires_grad)
-        )
-        if not is_scalar or array.numel() != 1 or place is None or place.key == "num_batches_tracked":
+        if not is_tensor or shape.numel() != 1 or place is None or place.key == "num_batches_tracked":
             return
-        if array.is_cpu or (array.is_cuda and shadows.is_known(array)):
+        may_count = array.dtype in (torch.int64, torch.int32) or (
+            array.dtype is torch.float32 and (array.is_cuda or not shape) and not array.requires_grad
+        )
+        if may_count and (array.is_cpu or (array.is_cuda and shadows.is_known(array))):
             value = (shadows.read(array) if array.is_cuda else array).item()
             self.readings[name] = Reading(Kind.SCALAR, plain(value), place, array)
 

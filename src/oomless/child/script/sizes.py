@@ -85,6 +85,7 @@ def _size_arguments(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
         owner = ast.unparse(node.func.value) if isinstance(node.func, ast.Attribute) else "torch"
         is_function = owner in ("torch", "F") or owner.endswith("functional")
         takes_tensor = is_function and (hasattr(torch.Tensor, name) or not hasattr(torch, name)) and name != "range"
+        takes_tensor &= name != "one_hot" or len(node.args) + len(node.keywords) > 1  # or else its largest class
         is_all_sizes = name in _SIZED_BY_ALL or name in _SIZED_BY_REST
         for at, argument in enumerate(node.args[1:] if takes_tensor else node.args):
             if is_all_sizes or at in positions:

@@ -16,14 +16,15 @@ def stored_in(value: Any) -> Iterator[Any]:
         return stored_in(vars(value).get("data"))
     if issubclass(kind, dict):
         return iter(dict.values(value))
+    if kind is list:
+        return iter(value)
     base: Any = next((each for each in (list, tuple, set, deque) if issubclass(kind, each)), None)
     return base.__iter__(value) if base else iter(())
 
 
-def _is_long_and_flat(value: Any) -> bool:
-    """Return whether it begins with a number or a text, and has 100 items or more."""
-    items = stored_in(value)
-    return issubclass(type(next(items, None)), (int, float, str)) and any(True for _ in islice(items, 98, 99))
+def _is_flat(value: Any) -> bool:
+    """Return whether its first 100 items are numbers or texts."""
+    return all(issubclass(kind, (int, float, str)) for kind in set(map(type, islice(stored_in(value), 100))))
 
 
 def tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
@@ -31,7 +32,7 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
     if issubclass(type(value), Tensor):
         if value.is_cuda and value.layout is torch.strided:
             yield value
-    elif depth and not _is_long_and_flat(value):
+    elif depth and not _is_flat(value):
         for item in stored_in(value):
             yield from tensors_in(item, depth - 1)
 
