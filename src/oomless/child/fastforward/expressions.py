@@ -8,6 +8,8 @@ import contextlib
 import itertools
 import math
 import re
+import sys
+import time
 from collections.abc import Hashable, Sequence
 from types import FrameType, ModuleType
 from typing import Any
@@ -15,6 +17,8 @@ from typing import Any
 from torch import Tensor
 
 from oomless.child.fastforward import extents, paths, state, traced
+from oomless.child.fastforward.clock import WALL_ORIGIN_SECONDS, clock
+from oomless.child.fastforward.moments import Moment
 from oomless.child.fastforward.operands import (
     ASKING,
     TABLES,
@@ -28,9 +32,12 @@ from oomless.child.fastforward.operands import (
     written,
 )
 from oomless.child.fastforward.scalars import scalars
+from oomless.child.fastforward.steering import is_tracing
 from oomless.child.fastforward.tables import tables
 from oomless.child.fastforward.thresholds import thresholds
 from oomless.child.fastforward.traced import TracedInt, is_bystander, is_live, plain, tape, unboxed
+from oomless.child.script import user_code
+from oomless.runtime.hooks.patching import around
 
 _CALL_BY_NAME = re.compile(r"{}\.(\w+)\(")  # of a method, or of a module's function
 _MOST_KEYS = 64  # a larger table in which a step finds its key holds rows, and no schedule
@@ -54,6 +61,10 @@ def _is_unseen(value: Any, form: str, operands: Sequence[Any]) -> bool:
     return is_bystander(module) and module != "random"
 
 
+def _is_search(value: Any, operands: Sequence[Any]) -> bool:
+    return (value is None or type(value) is re.Match) and (operands[0] is re or type(operands[0]) is re.Pattern)
+
+
 class Expressions:
     def __init__(self) -> None:
         self._derived: dict[int, tuple[Any, str, Any]] = {}  # by id: a value, its formula, and its number if it has one
@@ -69,9 +80,10 @@ class Expressions:
 
     def follow(self, frame: FrameType, value: Any, form: str, key: Hashable, operands: Sequence[Any]) -> Any:
         """`value` is `form.format(*operands)`. With a `key`, it is an operand in its turn."""
-        if self._turn != tape.turn:
-            self._turn, self._derived, self._parts = tape.turn, {}, {}
+        self._catch_up()
         operands = [scalars.number(each, each) for each in operands]
+        if form.startswith("{}.") and type(operands[0]) is Moment and is_live(vars(operands[0]).get("reading")):
+            operands[0] = self._derive(frame, *operands[0].original())
         thresholds.note(traced.site_of(frame), form, operands)
         if form.startswith(("{}[{}]", "{}[({},", "{}[{},")):
             tables.note_index(*operands[:2])
@@ -84,12 +96,34 @@ class Expressions:
             if is_lost and is_small(value) and self._is_repeatable(value, form, operands):
                 value = self._derive(frame, value, self._formula(form, operands), operands, form.endswith(".item()"))
             elif is_lost and _is_unseen(value, form, operands):
-                value = self._derive(frame, value, paths.OPAQUE, operands, is_item=False)
+                value = self._derive(frame, value, paths.OPAQUE, operands)
+            elif _is_search(value, operands):
+                tape.note(frame, paths.checked(f"({self._formula(form, operands)} is None)"), value is None)
         if key is not None:
             self._parts[key] = held(
                 scalars.number(value, value), is_attribute=form.startswith("{}.") and "(" not in form
             )
         return value
+
+    def _catch_up(self) -> None:
+        if self._turn != tape.turn:
+            self._turn, self._derived, self._parts = tape.turn, {}, {}
+
+    def _tell_the_time(self, original: Any, *args: Any) -> Any:
+        """`strftime`, `localtime` or `gmtime`. Given no time, they would read the system's clock."""
+        frame, is_text = sys._getframe(2), original.__name__ == "strftime"
+        if len(args) != is_text or not (is_tracing() and user_code.is_users(frame)):
+            return original(*args)
+        self._catch_up()
+        seconds, split = clock.read(WALL_ORIGIN_SECONDS), time.localtime if is_text else original
+        date, formula = split(plain(seconds)), f"time.{split.__name__}({traced.text(seconds)})"
+        if is_text:
+            return self._derive(frame, original(*args, date), f"time.strftime({written(args[0])}, {formula})")
+        return self._derive(frame, date, formula)
+
+    def install(self) -> None:
+        for name in ("strftime", "localtime", "gmtime"):
+            around(time, name)(self._tell_the_time)
 
     def _note_lookups(self, frame: FrameType, table: Any, followed: list[Any]) -> None:
         """A path that has found a key stands only for the keys that were found so far."""
@@ -123,7 +157,9 @@ class Expressions:
     def _formula(self, form: str, operands: Sequence[Any]) -> str:
         return f"({form.removesuffix('.item()').format(*map(self._text, operands))})"  # a forecast has many at once
 
-    def _derive(self, frame: FrameType, value: Any, formula: str, operands: Sequence[Any], is_item: bool) -> Any:
+    def _derive(
+        self, frame: FrameType, value: Any, formula: str, operands: Sequence[Any] = (), is_item: bool = False
+    ) -> Any:
         is_boxed = state.is_array(value) and math.prod(value.shape) == 1
         number = value.item() if is_boxed else plain(value)
         if type(unboxed(number)) in (bool, int, float):

@@ -181,7 +181,7 @@ class Forecast:
                     break
                 if values[self._blocks] >= most_blocks:
                     most_blocks, outlook.crest = values[self._blocks], outlook.covered
-                if most == math.inf and all(values.get(name) == start.get(name) for name in self.live):
+                if most == math.inf and all(values.get(name) == start.get(name) for name in self._vector):
                     return Outlook()  # nothing that is followed will end this loop
                 outlook.landings.append(Landing(outlook.covered, dict(values)))
             course.text += course.letters[program]

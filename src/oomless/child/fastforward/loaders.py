@@ -5,7 +5,6 @@ import contextlib
 import copy
 import itertools
 import math
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -293,7 +292,7 @@ class Loaders:
 
     def note_fetch(self, batches: Batches) -> None:
         """A loop that another thread fetches for is read as a stream, whenever that thread happens to run."""
-        self.fetches += threading.current_thread() is user_code.script_thread
+        self.fetches += user_code.is_in_the_scripts_thread()
         self._latest = weakref.ref(batches)
 
     def rows_of(self, dataset: Any) -> Rows:

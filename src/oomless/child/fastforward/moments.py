@@ -8,7 +8,7 @@ from typing import Any
 
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.state import Followed
-from oomless.child.fastforward.traced import plain
+from oomless.child.fastforward.traced import plain, text
 
 _EPOCH = datetime.datetime(1970, 1, 1)
 _DAY_SECONDS = 86_400
@@ -29,6 +29,11 @@ class Span(datetime.timedelta, Followed):
 
 class Moment(datetime.datetime, Followed):
     reading: Any  # in seconds since the epoch, in its own zone if it names none
+
+    def original(self) -> tuple[datetime.datetime, str]:
+        """Return it as one of Python's own in its zone, and the formula for that."""
+        since = f"datetime.timedelta(0, {text(self.reading + _seconds(self.utcoffset() or datetime.timedelta()))})"
+        return datetime.datetime.combine(self.date(), self.time()), f"({_EPOCH!r} + {since})"
 
     def __sub__(self, other: Any) -> Any:
         return _between(self, other) if isinstance(other, datetime.datetime) else super().__sub__(other)

@@ -7,13 +7,16 @@ import fractions
 import hashlib
 import math
 import pickle
+import re
 import sys
+import time
 import zlib
 from typing import Any
 
 import torch
 
 from oomless.child.fastforward import extents, paths, scalars, state
+from oomless.child.fastforward.moments import Moment
 from oomless.child.fastforward.tables import WatchedList, is_array_of_numbers, tables
 from oomless.child.fastforward.traced import plain, unboxed
 
@@ -21,7 +24,7 @@ _MOST_ITEMS = 256
 _MOST_GROWING_KEYS, _MOST_KEYS = 8, 1024
 TABLES: tuple[Any, ...] = (dict, set, frozenset, type({}.keys()))
 _NUMPY = sys.modules.get("numpy")
-_MODULES: list[Any] = [bisect, datetime, decimal, fractions, hashlib, math, zlib, *filter(None, [_NUMPY])]
+_MODULES: list[Any] = [bisect, datetime, decimal, fractions, hashlib, math, re, zlib, *filter(None, [_NUMPY])]
 ASKING: tuple[Any, ...] = (abs, bool, divmod, max, min, pow, round)  # they leave the work to the numbers
 _NAMES = {
     id(member): f"{module.__name__}.{name}"
@@ -33,12 +36,15 @@ _BUILT_IN: tuple[Any, ...] = (*ASKING, bin, float, format, hash, hex, int, len, 
 _NAMES |= {id(each): each.__name__ for each in (*_MODULES, *_BUILT_IN)}
 _NAMES[id(scalars.length)] = "len"
 _HASHES = type(hashlib.md5()), type(hashlib.sha256()), hashlib.blake2b, hashlib.blake2s
-_VALUES = (int, float, bool, type(None), range, datetime.timedelta, decimal.Decimal, fractions.Fraction, *_HASHES)
+_VALUES: tuple[type, ...] = (int, float, bool, type(None), range, decimal.Decimal, fractions.Fraction, re.Pattern)
+_VALUES += (datetime.timedelta, datetime.datetime, datetime.date, datetime.time, time.struct_time, *_HASHES)
 UNKNOWN = object()
 
 _constants: dict[int, Any] = {}
 _places: dict[bytes, int] = {}  # among those, by a constant's pickle
-paths.FUNCTIONS.update({module.__name__: module for module in _MODULES}, c=_constants, file_bytes=extents.file_bytes)
+paths.FUNCTIONS.update(
+    {module.__name__: module for module in (*_MODULES, time)}, c=_constants, file_bytes=extents.file_bytes
+)
 
 
 def is_small(value: Any) -> bool:
@@ -66,7 +72,7 @@ def keys_of(table: Any) -> list[Any]:
 def held(value: Any, is_attribute: bool) -> Any:
     """Return what can be kept of an operand until its operation has run. A function may free a tensor it is given."""
     is_table = issubclass(type(value), TABLES)
-    if is_known(value) or (is_attribute and (is_table or is_array_of_numbers(value))):
+    if is_known(value) or type(value) is Moment or (is_attribute and (is_table or is_array_of_numbers(value))):
         return value
     return {key for key in keys_of(value) if is_small(key)} if is_table else UNKNOWN
 
@@ -77,7 +83,7 @@ def frozen(value: Any) -> Any:
         array = (value.numpy() if isinstance(value, torch.Tensor) else value).copy()
         array.flags.writeable = False
         return array
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple)) and type(value) is not time.struct_time:
         return tuple(map(frozen, value))
     if type(value) in _HASHES:
         return value.copy()

@@ -13,6 +13,7 @@ from oomless.child.device import driver, ram
 from oomless.child.fastforward import containers, extents, files, growth, lockstep
 from oomless.child.fastforward.carrying import Carrier, Debt
 from oomless.child.fastforward.draws import draws
+from oomless.child.fastforward.expressions import expressions
 from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.hidden import hidden_counters
 from oomless.child.fastforward.loaders import loaders
@@ -26,6 +27,7 @@ from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.state import Kind
 from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.tables import longest_rows_in_reach, tables
+from oomless.child.fastforward.timers import timers
 from oomless.child.fastforward.traced import tape
 from oomless.child.tracking.tracker import inventory, modules, timeline
 from oomless.protocol.channel import channel
@@ -60,7 +62,7 @@ class Pacer:
             return
         if not self._has_started:
             self._has_started = True
-            for part in (scalars, self._recorder, files):
+            for part in (scalars, expressions, self._recorder, files):
                 part.install()
         number, tape.turn = tape.turn, 0
         is_collecting = gc.isenabled()
@@ -74,6 +76,7 @@ class Pacer:
         finally:
             if is_collecting:
                 gc.enable()
+        timers.ring()
 
     def _steer(self, running: list[Loop], depth: int, frames: list[FrameType], number: int) -> None:
         loop, recorder = running[depth], self._recorder

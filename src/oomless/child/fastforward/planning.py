@@ -15,6 +15,7 @@ from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.sources import UNKNOWN_TOTAL, Source
 from oomless.child.fastforward.state import COUNTDOWNS, Kind
 from oomless.child.fastforward.tables import tables
+from oomless.child.fastforward.timers import timers
 from oomless.child.fastforward.traced import plain
 from oomless.child.script import syntax
 from oomless.child.tracking.tracker import allocator
@@ -64,6 +65,8 @@ class Planner:
             for name, s in sources.items()
             if s.total == UNKNOWN_TOTAL
         }
+        if (due := timers.next_due) is not None:
+            bounds[self._recorder.meters["clock"]] = due
         forecast, steady = self.forecast(place), notes.is_near_failure
         seconds = self._seconds.get(place.loop.site, _MOST_SECONDS)
         forecast.seconds, began = max(seconds, notes.turn_seconds * 3), time.process_time()

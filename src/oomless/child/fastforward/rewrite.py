@@ -15,11 +15,12 @@ from oomless.child import forking
 from oomless.child.fastforward import generators, operations, steering
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.operations import through
+from oomless.child.fastforward.timers import timers
 from oomless.child.fastforward.traced import is_users_package
 from oomless.child.script import selections, syntax, user_code
 
 _NEVER_STEERED = {"forward", "__getitem__", "__iter__"}  # their loops are part of a step
-_MAKERS = ("now", "utcnow", "default_rng", "Generator", "RandomState")
+_MAKERS = ("now", "utcnow", "default_rng", "Generator", "RandomState", "Timer")
 _EXPRESSIONS = ("value", "test", "iter", "subject", "body", "elt", "key")  # the fields that may hold one to follow
 _HOLDERS = (ast.stmt, *operations.SCOPES)
 _REPEATING = (ast.For, ast.While, ast.FunctionDef, ast.AsyncFunctionDef, *operations.SCOPES)
@@ -164,6 +165,7 @@ class _Finder(PathFinder):
 
 def install() -> None:
     clock.install()  # before the script can say `from time import time`
+    timers.install()
     generators.install()
     for name in steering.__all__:  # functions, since torch.compile takes no other object among the builtins
         setattr(builtins, f"__oomless_{name}__", getattr(steering, name))

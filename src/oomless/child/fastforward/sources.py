@@ -56,8 +56,7 @@ class Data:
     def note(self, extent: Extent) -> None:
         """Take in a batch that was run or only measured. One with fewer rows, as the last may be, is no variation."""
         self.is_varied |= any(
-            size > self.largest.get(key, size)
-            or (key[1] not in _BY_ROWS and size != self.latest.get(key, size))  # type: ignore[index]
+            size > self.largest.get(key, size) or (key[1] not in _BY_ROWS and size != self.latest.get(key, size))  # type: ignore[index]
             for key, size in extent.items()
             if key[1] != extents.CONTENTS  # type: ignore[index]
         )

@@ -10,6 +10,7 @@ from typing import Any
 from oomless.child.fastforward import generators
 from oomless.child.fastforward.branches import branches
 from oomless.child.fastforward.clock import clock
+from oomless.child.fastforward.timers import timers
 from oomless.child.fastforward.traced import TracedInt, apply, tape
 from oomless.child.script import selections, user_code
 from oomless.runtime.hooks.patching import relay, tracing
@@ -25,7 +26,7 @@ def branch(test: object, line: int) -> object:
 
 
 def is_tracing() -> object:
-    return not tracing.is_under_way() and tape.turn and threading.current_thread() is user_code.script_thread
+    return not tracing.is_under_way() and tape.turn and user_code.is_in_the_scripts_thread()
 
 
 def result(value: object, form: str, key: Hashable, *operands: object) -> object:
@@ -84,4 +85,6 @@ def made(value: Any) -> object:
         from oomless.child.fastforward import moments
 
         return moments.on_the_loops_clock(value)
+    if isinstance(value, threading.Timer):
+        timers.events.add(value.finished)
     return generators.followed(value)

@@ -4,7 +4,6 @@ import bisect
 import linecache
 import os
 import sys
-import threading
 
 from oomless.child.history.replay import Block, Entry
 from oomless.child.script import user_code
@@ -23,7 +22,7 @@ _lent: dict[tuple[int, int], Stack] = {}  # by address and size, for such blocks
 
 
 def note_caller() -> None:
-    if threading.current_thread() is user_code.script_thread:
+    if user_code.is_in_the_scripts_thread():
         frames, frame = [], sys._getframe().f_back
         while frame is not None:
             frames.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))

@@ -25,7 +25,11 @@ def run_script_in(thread: threading.Thread) -> None:
     script_thread = thread
 
 
-def is_the_scripts_thread(is_training: bool) -> bool:
+def is_in_the_scripts_thread() -> bool:
+    return threading.current_thread() is script_thread
+
+
+def may_take_the_card(is_training: bool) -> bool:
     """A thread that trains while the main one waits becomes that, until the main one uses the card again."""
     thread, main = threading.current_thread(), threading.main_thread()
     if thread is main:
@@ -52,7 +56,7 @@ def stack() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
-    frame = None if threading.current_thread() is script_thread else sys._current_frames().get(script_thread.ident or 0)
+    frame = None if is_in_the_scripts_thread() else sys._current_frames().get(script_thread.ident or 0)
     while frame is not None:
         yield frame
         frame = frame.f_back

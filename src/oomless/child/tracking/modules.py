@@ -126,7 +126,7 @@ class ModuleCalls:
             self.declared_phase = before
 
     def note_use(self, model: Any) -> None:
-        if user_code.is_the_scripts_thread(is_training=model is None):
+        if user_code.may_take_the_card(is_training=model is None):
             for hook in self.before_each_use:
                 hook(sys._getframe(1), model)
 
