@@ -99,7 +99,7 @@ def _copy_as_placeholders() -> None:
 
     @kernels.in_front_of("cat", "CPU")
     def cat(original: Kernel, keys: Any, parts: list[Tensor], *rest: Any) -> Tensor:
-        if parts and all(is_placeholder(part) for part in parts):
+        if any(map(is_placeholder, parts)):
             outline = torch.cat([torch.empty_like(part, device="meta") for part in parts], *rest)
             if is_large(outline):
                 return new(outline.shape, outline.dtype)

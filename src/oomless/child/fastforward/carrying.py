@@ -3,10 +3,11 @@
 import collections
 import gc
 import math
+import statistics
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from oomless.child.fastforward import containers, garbage, growth
+from oomless.child.fastforward import containers, extents, garbage, growth
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.loops import Loop
@@ -14,6 +15,7 @@ from oomless.child.fastforward.notes import Notes, Place
 from oomless.child.fastforward.paths import Path
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.snapshot import Snapshot
+from oomless.child.fastforward.sources import Source
 from oomless.child.fastforward.state import Kind
 from oomless.child.tracking.tracker import allocator, timeline
 
@@ -24,6 +26,8 @@ _JOINING_LAUNCHES = 150_000
 _HEAD_LAUNCHES = 300  # what the least of steps costs, with all that is done at its head
 
 _AMPLE_STEPS = 10
+_TREND_SHARE = 0.01  # of the card, that one jump may take on trust
+_ALIKE, _MOST_UNCLEAR_TURNS, _MOST_TRIES = 0.1, 200, 2
 
 
 @dataclass
@@ -33,7 +37,23 @@ class Debt:
     loop: object | None  # the token of a loop at whose inner loops' heads it is not due yet
     repeats: dict[int, tuple[set[int], int]]  # by container: the items that were repeated, and how many were added
     blocks: int
+    scale: float  # their mean size, as a share of that of the leak's own
     leak: growth.Leak | None
+
+
+def _feeding(arrival: Path | None, snapshot: Snapshot) -> Source | None:
+    """Return the data from which that path has taken its step's batch."""
+    taken = [snapshot.followed.get(name) for name in (arrival.runs[-1].sources if arrival else ())]
+    sources = [each for each in taken if isinstance(each, Source)]
+    return max(sources, key=lambda source: extents.elements(source.data.latest), default=None)
+
+
+def _may_have_a_trend(place: Place) -> bool:
+    """Return whether the size of a step may follow a counter, or data in a way that has not been found."""
+    if place.notes.proportion.bytes_for(0) is not None:
+        return False
+    is_varied = any(run.quantities or run.is_data_varied for run in place.arrival.runs)
+    return is_varied or place.arrival.is_drifting or bool(place.notes.lookups.rows)
 
 
 class Carrier:
@@ -58,14 +78,19 @@ class Carrier:
         for reading in filter(None, map(snapshot.readings.get, self._recorder.growing)):
             if isinstance(reading.subject, dict) and reading.value >= (reading.most or math.inf):
                 containers.name_spare_keys(reading.subject)
+        source = _feeding(arrival, snapshot) if notes.turn_heads == 1 and self.debt is None else None
+        if source is None:
+            notes.proportion.interrupt()
+        else:
+            notes.proportion.note(extents.elements(source.data.latest), allocator.level().requested_bytes)
         if self.debt is not None and all(self.debt.loop is not outer.token for outer in running[:depth]):
             self._pay(self.debt, snapshot)
         elif notes.leak is not None and self.debt is None:
             if arrival is not None and len(arrival.runs) == 1:
                 notes.leak.restart()
                 notes.leak_phase = None
-            elif arrival is notes.leak_phase and notes.leak_era == self._recorder.repertoire.era:
-                notes.leak.observe()
+            elif arrival and arrival is notes.leak_phase and notes.leak_era == self._recorder.repertoire.era:
+                notes.leak.observe(arrival.runs[-1].work_bytes)
 
     @property
     def _room_bytes(self) -> int:
@@ -104,17 +129,18 @@ class Carrier:
         return float(min(limit, max(now_bytes * far.iterations // size_bytes, 3)))
 
     def _limit_for_blocks(self, place: Place, far: Landing, launches: int) -> float:
-        notes, name, room_bytes = place.notes, self._recorder.meters["blocks"], self._room_bytes
-        if (blocks := far.values[name] - place.values[name]) <= 0:
+        notes, room_bytes = place.notes, self._room_bytes
+        if (blocks := self._blocks(place, far)) <= 0:
             return math.inf
         if len(set(notes.cache_rooms)) > 1:  # native code keeps it, so only running fills it
             return 0
         if notes.leak is None:
             notes.leak, notes.leak_turn = self._leaks[place.loop.site], place.loop.turns
-        if notes.leak_phase is None or notes.leak_era != self._recorder.repertoire.era:
+        is_stale = self._is_stale(place, notes.leak)
+        if notes.leak_phase is None or notes.leak_era != self._recorder.repertoire.era or is_stale:
             notes.leak_phase, notes.leak_era = place.arrival, self._recorder.repertoire.era
             notes.leak.restart()
-            notes.leak.observe()
+            notes.leak.observe(place.arrival.runs[-1].work_bytes)
         if not notes.leak.blocks:
             return 0
         if notes.garbage is None and not notes.leak.has_outlived_a_collection:
@@ -124,8 +150,11 @@ class Carrier:
                 notes.leak.restart()
                 self._recorder.repertoire.era += 1
                 return 0
-        if not growth.is_material(size_bytes := blocks * notes.leak.block_bytes * notes.leak.spread):
-            return math.inf
+        if (limit := self._limit_for_sizes(place, far, block_bytes := notes.leak.block_bytes)) == 0:
+            return 0
+        size_bytes = blocks * block_bytes * notes.leak.spread * self._scale(place, far, block_bytes, limit)
+        if not growth.is_material(size_bytes):
+            return limit
         to_failure = room_bytes * far.iterations / size_bytes
         notes.is_near_failure = to_failure <= far.iterations and to_failure * launches < _RUN_ON_LAUNCHES
         gaps_matter = to_failure < 2 * far.iterations and not notes.leak.has_shown_its_gaps and not self.carried_bytes
@@ -136,14 +165,59 @@ class Carrier:
         ):
             notes.resting_until = notes.lookups.position + (8 // notes.turn_heads if blocks * 8 > far.iterations else 0)
             return 0
-        return float(max(to_failure * 9 // 10, 1))
+        return float(min(max(to_failure * 9 // 10, 1), limit))
+
+    def _is_stale(self, place: Place, leak: growth.Leak) -> bool:
+        """It was measured in a step of another size than the latest. Sizes in no order get a few tries."""
+        is_unlike = leak.blocks and not math.isclose(place.arrival.runs[-1].work_bytes, leak.work_bytes, rel_tol=0.2)
+        is_stale = bool(is_unlike) and place.notes.leak_tries < _MOST_TRIES and _may_have_a_trend(place)
+        place.notes.leak_tries += is_stale
+        return is_stale
+
+    def _limit_for_sizes(self, place: Place, far: Landing, block_bytes: float) -> float:
+        """Kept blocks may grow with a counter or the batch. A jump goes only as far as it is known how."""
+        notes, source, limit = place.notes, _feeding(place.arrival, place.snapshot), math.inf
+        if _may_have_a_trend(place):
+            most_bytes = allocator.free_and_total_bytes()[1] * _TREND_SHARE * far.iterations / self._blocks(place, far)
+            limit = max(notes.trend.reach(notes.lookups.position, block_bytes, most_bytes), notes.shortest_jump + 3)
+        if source is not None and notes.turn_heads == 1 and notes.proportion.is_unclear:
+            now, ahead = extents.elements(source.data.latest), source.elements_ahead(far.iterations)
+            unlike = (at for at, size in ahead.items() if not math.isclose(size, now, rel_tol=_ALIKE))
+            if (first := min(unlike, default=math.inf)) < limit and place.loop.turns < _MOST_UNCLEAR_TURNS:
+                limit = first if first > 3 else 0
+        return limit
+
+    def _scale(self, place: Place, landing: Landing, block_bytes: float, most: float = math.inf) -> float:
+        """Return how large the blocks of the skipped steps are, as a share of the measured ones."""
+        notes, source = place.notes, _feeding(place.arrival, place.snapshot)
+        ahead = source.elements_ahead(landing.iterations) if source else {}
+        if ahead and (step_bytes := notes.proportion.bytes_for(statistics.fmean(ahead.values()))):
+            return step_bytes * landing.iterations / self._blocks(place, landing) / block_bytes
+        slope = notes.trend.slope(notes.lookups.position, block_bytes) if _may_have_a_trend(place) else 0
+        return max(1 + slope * min(landing.iterations, most) / 2 / block_bytes, 0.5)
+
+    def _blocks(self, place: Place, landing: Landing) -> float:
+        name = self._recorder.meters["blocks"]
+        return float(landing.values[name] - place.values[name])
+
+    def debt_for(self, place: Place, landing: Landing) -> Debt | None:
+        """Before the jump."""
+        notes, scale = place.notes, 1.0
+        notes.leak_tries = 0
+        notes.proportion.interrupt()
+        if (blocks := self._blocks(place, landing)) <= 0:
+            return None
+        if notes.leak is not None and notes.leak.blocks:
+            scale = self._scale(place, landing, notes.leak.block_bytes)
+            notes.trend.note(notes.lookups.position, notes.leak.block_bytes)
+        return Debt(None if place.loop.is_over_epochs else place.loop.token, {}, round(blocks), scale, notes.leak)
 
     def _pay(self, debt: Debt, snapshot: Snapshot) -> None:
         self.debt = None
         if debt.leak is None:
             return
         before, shared = allocator.level(), None
-        size_bytes, share = debt.blocks * debt.leak.block_bytes, 1.0
+        size_bytes, share = debt.blocks * debt.leak.block_bytes * debt.scale, 1.0
         for name, (items, added) in debt.repeats.items():
             if name in snapshot.readings and added > 0:
                 room_bytes = size_bytes - (allocator.level().allocated_bytes - before.allocated_bytes)

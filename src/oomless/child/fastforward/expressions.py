@@ -18,6 +18,7 @@ from torch import Tensor
 
 from oomless.child.fastforward import extents, paths, state, traced
 from oomless.child.fastforward.clock import WALL_ORIGIN_SECONDS, clock
+from oomless.child.fastforward.contents import contents
 from oomless.child.fastforward.moments import Moment
 from oomless.child.fastforward.operands import (
     ASKING,
@@ -32,10 +33,9 @@ from oomless.child.fastforward.operands import (
     written,
 )
 from oomless.child.fastforward.scalars import scalars
-from oomless.child.fastforward.steering import is_tracing
 from oomless.child.fastforward.tables import tables
 from oomless.child.fastforward.thresholds import thresholds
-from oomless.child.fastforward.traced import TracedInt, is_bystander, is_live, plain, tape, unboxed
+from oomless.child.fastforward.traced import TracedInt, is_bystander, is_live, is_tracing, plain, tape, unboxed
 from oomless.child.script import user_code
 from oomless.runtime.hooks.patching import around
 
@@ -84,6 +84,7 @@ class Expressions:
         operands = [scalars.number(each, each) for each in operands]
         if form.startswith("{}.") and type(operands[0]) is Moment and is_live(vars(operands[0]).get("reading")):
             operands[0] = self._derive(frame, *operands[0].original())
+        contents.note(form, value, operands)
         thresholds.note(traced.site_of(frame), form, operands)
         if form.startswith(("{}[{}]", "{}[({},", "{}[{},")):
             tables.note_index(*operands[:2])

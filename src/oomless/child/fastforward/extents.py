@@ -8,23 +8,23 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from oomless.child.fastforward import state
+from oomless.child.fastforward.contents import OWN, contents, is_row_of_whole_numbers, numbers
 from oomless.child.fastforward.thresholds import thresholds
 from oomless.child.fastforward.traced import unboxed
 from oomless.child.script import syntax, user_code
 
-Extent = dict[Hashable, int]  # by the array's place in the batch, and what is measured
+Extent = dict[tuple[Any, Any], int]  # by the array's place in the batch, and what is measured
 _SCALARS, _LISTS = (int, float, bool, bytes, type(None)), (list, tuple, collections.deque)
 _MOST_PARTS = 256
 _DEEPEST = 5
-_LONGEST_PATH = 400
+_LONGEST_PATH, _LONGEST_NAME = 400, 32
 _MOST_FOLDERS, _MOST_TABLES = 8, 4
-_COUNTED_AT_ONCE = 1 << 22  # elements, each of which takes eight bytes for it
 CONTENTS = "contents"  # a size that lies in an array's values
 WITHIN = "within"  # a size once more, to be ranked only with those below the same threshold
 _dictionaries: list[dict[Any, Any]] = []
@@ -49,17 +49,22 @@ def of(value: Any, settings: dict[Any, Any] | None = None) -> Extent:
     for path, part in _parts((), value):
         if settings is not None and type(plain := unboxed(part)) in (bool, int, float, str):
             settings[path] = plain
-        _add(extent, path, part)
+        shape, how = _shape(part)
+        if shape:
+            _note(extent, path, shape, "padded" if _is_padded(part) else how)
+        _add_contents(extent, path, part)
+    if len(arrays := shapes(extent)) > 1:
+        extent[(), "together"] = sum(map(math.prod, arrays.values()))
     for key, size in list(extent.items()) if (limits := thresholds.all) else ():
         if size <= limits[-1]:
-            how = CONTENTS if key[1] == CONTENTS else WITHIN  # type: ignore[index]
+            how = CONTENTS if key[1] == CONTENTS else WITHIN
             extent[(WITHIN, limits[bisect.bisect_left(limits, size)], key), how] = size
     return extent
 
 
 def total(extent: Extent) -> int:
     """Return one number by which batches of one kind can be ranked."""
-    return sum(size for key, size in extent.items() if key[0][:1] != (WITHIN,))  # type: ignore[index]
+    return sum(size for key, size in extent.items() if key[0][:1] != (WITHIN,))
 
 
 def _note(extent: Extent, path: tuple[Any, ...], shape: tuple[int, ...], how: str) -> None:
@@ -69,6 +74,10 @@ def _note(extent: Extent, path: tuple[Any, ...], shape: tuple[int, ...], how: st
     extent[path, how] = extent.get((path, how), 0) + elements
     if len(shape) > 1:  # attention grows as the square of the length
         extent[path, "square"] = extent.get((path, "square"), 0) + elements * shape[1]
+
+
+def _note_number(extent: Extent, path: tuple[Any, ...], number: int) -> None:
+    extent[path, CONTENTS] = max(extent.get((path, CONTENTS), 0), number)
 
 
 def _parts(path: tuple[Any, ...], value: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -83,9 +92,7 @@ def _held_in(value: Any) -> Iterable[tuple[Any, Any]]:
     kind = type(value)
     if state.is_array(value):
         if _columns and is_row_of_whole_numbers(value):  # it may pick rows, whose lengths are kept beside them
-            fitting = (
-                each for each in _columns if 0 <= value.min() <= value.max() < len(each) and value.dtype != torch.bool
-            )
+            fitting = (each for each in _columns if 0 <= value.min() <= value.max() < len(each))
             return [(id(column), int(column[value.tolist()].max())) for column in fitting]
         is_of_objects = not issubclass(kind, torch.Tensor) and value.dtype == object
         return [("*", value.ravel()[:_MOST_PARTS].tolist())] if is_of_objects else ()
@@ -118,43 +125,38 @@ def _is_image(kind: type) -> bool:
     return kind.__module__.startswith("PIL.") and hasattr(kind, "getbands")
 
 
-def _add(extent: Extent, path: tuple[Any, ...], value: Any) -> None:
+def _is_array(value: Any) -> bool:
+    return state.is_array(value) and not getattr(value, "is_nested", False) and bool(value.ndim)
+
+
+def _shape(value: Any) -> tuple[tuple[int, ...], str]:
+    """Return its own sizes, without those of what it holds, and what they are of."""
     kind = type(value)
-    if state.is_array(value) and not getattr(value, "is_nested", False) and value.ndim:
-        _note(extent, path, tuple(value.shape), "padded" if _is_padded(value) else "full")
-        if (lengths := lengths_in(value)) is not None:
-            _add(extent, path, int(lengths.max()))
-    elif type(number := unboxed(value)) in (bool, int):
-        extent[path, CONTENTS] = max(extent.get((path, CONTENTS), 0), number)
-    elif kind in (str, bytes):
-        _note(extent, path, ((kind is str and file_bytes(value)) or len(value),), "text")
-    elif _is_image(kind):
-        _note(extent, path, value.size, "full")
-    elif issubclass(kind, _LISTS) and (_is_row(value) or len(value) > _MOST_PARTS):
-        _note(extent, path, (len(value),), "full" if _is_row(value) else "text")
+    if _is_array(value):
+        return tuple(value.shape), "full"
+    if kind in (str, bytes):
+        return ((kind is str and file_bytes(value)) or len(value),), "text"
+    if _is_image(kind):
+        return value.size, "full"
+    if issubclass(kind, _LISTS) and (_is_row(value) or len(value) > _MOST_PARTS):
+        return (len(value),), "full" if _is_row(value) else "text"
+    return (), ""
 
 
-def _is_row_of_numpys(array: Any) -> bool:
-    is_numpys = state.is_array(array) and not isinstance(array, torch.Tensor)
-    return is_numpys and array.ndim == 1 and array.size > 0 and array.dtype.kind in "iu"
-
-
-def _is_of_whole_numbers(array: Any) -> bool:
-    is_plain = type(array) is torch.Tensor and array.is_cpu and array.layout is torch.strided and array.numel() > 0
-    return is_plain and array.dtype in (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-
-
-def is_row_of_whole_numbers(array: Any) -> bool:
-    return _is_row_of_numpys(array) or (_is_of_whole_numbers(array) and array.ndim == 1)
-
-
-def lengths_in(array: Any) -> Any:
-    """Return what a step may cut each row to: a whole number of its own, or how much of it is no padding."""
-    if is_row_of_whole_numbers(array):
-        return array
-    if not _is_of_whole_numbers(array) or array.ndim != 2:
-        return None
-    return torch.cat([part.count_nonzero(dim=1) for part in array.split(_COUNTED_AT_ONCE // array.shape[1] + 1)])
+def _add_contents(extent: Extent, path: tuple[Any, ...], value: Any) -> None:
+    if type(number := unboxed(value)) in (bool, int):
+        _note_number(extent, path, number)
+    elif not contents.matter:
+        return
+    elif type(value) is str and len(value) <= _LONGEST_NAME and syntax.is_named([value]):
+        _note_number(extent, ("is", value), 1)
+    elif _is_array(value) and (array := numbers(value)) is not None:
+        for name, column in contents.columns(array).items():
+            _note_number(extent, (*path, name), int(column.max()))
+            if name != OWN:  # in steps of 2%, or noise would make many batches the largest
+                _note_number(extent, (*path, name, "all"), int(math.log1p(column.sum()) * 50))
+        for each in contents.kinds(array):
+            _note_number(extent, (*path, "is", each), 1)
 
 
 @functools.cache
@@ -173,28 +175,29 @@ def file_bytes(name: str) -> int:
 
 def _is_padded(array: Any) -> bool:
     """Return whether this may be a mask with padding, which can lead to another attention kernel than a full one."""
-    if not _is_of_whole_numbers(array) or array.ndim != 2:
+    if not _is_array(array) or array.ndim != 2 or (rows := numbers(array, "biu")) is None:
         return False
-    return bool(array[:, 0].count_nonzero() != array[:, -1].count_nonzero())
+    return bool((rows[:, 0] == 0).sum() != (rows[:, -1] == 0).sum())
 
 
 def has_arrays(extent: Extent) -> bool:
-    return any(key[1] in ("full", "padded") for key in extent)  # type: ignore[index]
+    return any(key[1] in ("full", "padded") for key in extent)
 
 
 def elements(extent: Extent) -> int:
     return sum(map(math.prod, shapes(extent).values()))
 
 
-def longest(extent: Extent) -> int:
-    return max((size for key, size in extent.items() if type(key[1]) is int), default=0)  # type: ignore[index]
+def longest(value: Any) -> int:
+    """Return the longest axis of anything in a row or a batch."""
+    return max((size for _, part in _parts((), value) for size in _shape(part)[0]), default=0)
 
 
 def shapes(extent: Extent) -> dict[Any, tuple[int, ...]]:
     found: dict[Any, tuple[int, ...]] = {}
-    for (path, axis), size in extent.items():  # type: ignore[misc]
-        if type(axis) is int and (path, "text") not in extent:  # type: ignore[has-type]
-            found[path] = (*found.get(path, ()), size)  # type: ignore[has-type]
+    for (path, axis), size in extent.items():
+        if type(axis) is int and (path, "text") not in extent:
+            found[path] = (*found.get(path, ()), size)
     return found
 
 
@@ -203,11 +206,11 @@ class Maxima:
 
     def __init__(self, floor: Extent, by_contents: bool = False) -> None:
         self._sizes, self._by_contents = dict(floor), by_contents
-        self._positions: dict[Hashable, int] = {}
+        self._positions: dict[Any, int] = {}
 
     def add(self, position: int, extent: Extent) -> bool:
         larger = [key for key, size in extent.items() if size > self._sizes.get(key, 0)]
-        larger = [key for key in larger if self._by_contents or key[1] != CONTENTS]  # type: ignore[index]
+        larger = [key for key in larger if self._by_contents or key[1] != CONTENTS]
         for key in larger:
             self._sizes[key], self._positions[key] = extent[key], position
         return bool(larger)

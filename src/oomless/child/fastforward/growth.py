@@ -27,6 +27,7 @@ class Leak:
 
     def __init__(self) -> None:
         self.blocks: dict[int, int] = {}  # sizes by address
+        self.work_bytes = 0  # all that the step allocated whose blocks they are
         self.watched_launches = 0
         self.has_outlived_a_collection = False
         self._spread = 1.0
@@ -37,7 +38,7 @@ class Leak:
     def is_measured(self) -> bool:
         return len(self._snapshots) == _SNAPSHOTS
 
-    def observe(self) -> None:
+    def observe(self, work_bytes: int) -> None:
         level = allocator.level()
         if not self._segments or level.reserved_bytes > self._segments[-1][1]:
             self._segments.append((level.blocks, level.reserved_bytes))
@@ -46,6 +47,7 @@ class Leak:
         if self._snapshots and level.blocks < len(self._snapshots[0]):  # a bank was emptied
             self._snapshots = []
         self._snapshots = [*self._snapshots[:1], *self._snapshots[1:][2 - _SNAPSHOTS :], allocator.snapshot()[0]]
+        self.work_bytes = work_bytes if len(self._snapshots) == 2 else self.work_bytes
         if self.is_measured:
             first, *later = self._snapshots
             stayed = set(later[0].items()).intersection(*(blocks.items() for blocks in later)) - first.items()

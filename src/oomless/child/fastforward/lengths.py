@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.utils import data
 
 from oomless.child.fastforward import extents, state
+from oomless.child.fastforward.contents import MOST_KINDS, OWN, contents
 from oomless.child.fastforward.thresholds import thresholds
 
 _MOST_ROWS = 1_000_000  # that are measured one by one
+_MOST_CONTENT_BYTES = 1 << 28  # of an Arrow column whose values are looked at
 
 
 def _is_arrow(value: Any) -> bool:
@@ -70,6 +72,31 @@ def _arrow_columns(dataset: Any) -> Iterator[Tensor]:
             with contextlib.suppress(arrow.ArrowException):
                 yield tensor(measure(column)) if order is None else tensor(measure(column))[order]
                 break
+        with contextlib.suppress(arrow.ArrowException, ValueError):
+            if contents.matter and column.nbytes <= _MOST_CONTENT_BYTES:
+                found = _of_contents(_as_numbers(column))
+                yield from found if order is None else (each[order] for each in found)
+
+
+def _as_numbers(column: Any) -> Any:
+    """Of an Arrow column: its numbers, its rows if they are padded to one length, or the number of each text."""
+    import pyarrow as arrow
+    import pyarrow.compute as compute
+
+    if arrow.types.is_string(column.type) or arrow.types.is_large_string(column.type):
+        texts = compute.unique(column)
+        return compute.index_in(column, texts).to_numpy() if len(texts) < MOST_KINDS else None
+    if not hasattr(column.type, "value_type"):
+        return column.to_numpy() if arrow.types.is_primitive(column.type) else None
+    if len(compute.unique(compute.list_value_length(column))) > 1 or not arrow.types.is_integer(column.type.value_type):
+        return None
+    return compute.list_flatten(column).to_numpy().reshape(len(column), -1)
+
+
+def _of_contents(array: Any) -> list[Tensor]:
+    columns = contents.columns(array)
+    found = [*columns.values(), *(columns[OWN] == kind for kind in contents.kinds(array))]
+    return [torch.from_numpy(each).long() for each in found]
 
 
 def _size(row: Any) -> int:
@@ -77,7 +104,7 @@ def _size(row: Any) -> int:
         return int(abs(row)) if abs(row) < 1 << 62 else 0
     if type(row) in (list, tuple) and row and type(row[0]) is int:
         return len(row) if len(row) > 4 else max(map(_size, row))
-    return extents.longest(extents.of(row))
+    return extents.longest(row)
 
 
 def _columns(holder: Any, rows: int, depth: int = 3) -> Iterator[Tensor]:
@@ -88,10 +115,9 @@ def _columns(holder: Any, rows: int, depth: int = 3) -> Iterator[Tensor]:
         for name in holder.columns:
             yield from _columns(holder[name].tolist(), rows)
     elif kind.__name__ == "Series" or state.is_array(holder):
-        if holder.ndim == 1 and len(holder) == rows and not getattr(holder, "is_cuda", False):
-            yield from _columns(holder.tolist(), rows)
-        elif holder.ndim == 2 and len(holder) == rows and (filled := extents.lengths_in(holder)) is not None:
-            yield filled
+        if holder.ndim and len(holder) == rows and not getattr(holder, "is_cuda", False):
+            found = _of_contents(holder)
+            yield from _columns(holder.tolist(), rows) if holder.ndim == 1 and not found else found
     elif issubclass(kind, (list, tuple)) and len(holder) == rows:
         if 0 < rows <= _MOST_ROWS:
             yield torch.tensor(list(map(_size, holder)), device="cpu")
@@ -123,6 +149,7 @@ def heaviest(sizes: Tensor, batches: list[Any]) -> list[int]:
         longest.square().sum(dim=1) * counts,
         reduce("sum").sum(1),
     ]
+    costs += reduce("sum").unbind(dim=1)
     costs += (_with_thresholds(longest) * counts[:, None]).unbind(dim=1)
     costs += _with_thresholds(longest * counts[:, None]).unbind(dim=1)
     return list(dict.fromkeys(int(at) for cost in costs for at in cost.topk(min(2, len(cost))).indices))

@@ -125,6 +125,8 @@ class Feed(Source):
         extent, measured = extents.of(batch), self._measured.get(position)
         if measured is not None and position in self._largest and extents.total(extent) < extents.total(measured):
             batch, extent = self._largest.pop(position), measured
+        if position in self._stops and keys is self._keys(position):
+            extent = (measured or {}) | extent  # with what was looked up for it
         if position in self._stops or Maxima(self._data.largest).add(position, extent):
             self._note_long_rows(position)
         self._data.rows_read += len(self._rows(position)) if measured is None else 0
@@ -150,31 +152,36 @@ class Feed(Source):
         return maxima.positions or ({first} if self._plans_a_mix(first) else set())
 
     def _read_ahead(self, first: int, end: int) -> None:
-        rows, started = self._data, sources.effort_seconds()
-        likely = [first + at for at in self._likely(first, end)]
+        rows, likely = self._data, [first + at for at in self._likely(first, end)]
         is_known = rows.is_exact or rows.rows_read >= (rows.rows or sources.UNKNOWN_TOTAL)
         budget_seconds = sources.LEAST_READING_SECONDS / 2 / rows.passes**2 if is_known else rows.budget_seconds
-        maxima = Maxima({})
+        if rows.is_summed and (rows.is_varied or rows.stored[0] is not None):
+            budget_seconds = max(budget_seconds, _SAMPLE_SECONDS / rows.passes)
+        maxima, started = Maxima({}), sources.effort_seconds()
         for count, position in enumerate(itertools.chain(likely, _spread(first, end)), 1):
             spent = sources.effort_seconds() - started
             is_hopeless = spent > _SAMPLE_SECONDS and spent / count * (end - first) > budget_seconds * 1.2
             if count > len(likely) + 1 and (spent > budget_seconds or is_hopeless):
                 rows.is_sampled |= not is_known
                 break
-            if position in self._measured:
-                continue
-            try:
-                batch = self._batches._dataset_fetcher.fetch(self._keys(position))
-            except Exception:  # a broken row is the script's to meet
-                self._measured[position] = {((), "error"): 1}
-                continue
-            rows.note(extent := extents.of(batch))
-            rows.rows_read += len(self._rows(position))
-            self._measured[position] = extent
-            if maxima.add(position, extent) and not any(getattr(part, "is_cuda", False) for part in _parts(batch)):
-                self._largest = {at: self._largest.get(at, batch) for at in maxima.positions}
+            if position not in self._measured:
+                self._measure(position, maxima)
+            if count > len(likely):
+                self._note_elements(position, self._measured[position])
         if rows.is_exact:
             rows.rows_read = rows.rows or 0
+
+    def _measure(self, position: int, maxima: Maxima) -> None:
+        try:
+            batch = self._batches._dataset_fetcher.fetch(self._keys(position))
+        except Exception:  # a broken row is the script's to meet
+            self._measured[position] = {((), "error"): 1}
+            return
+        self._data.note(extent := extents.of(batch))
+        self._data.rows_read += len(self._rows(position))
+        self._measured[position] = extent
+        if maxima.add(position, extent) and not any(getattr(part, "is_cuda", False) for part in _parts(batch)):
+            self._largest = {at: self._largest.get(at, batch) for at in maxima.positions}
 
     def _likely(self, first: int, end: int) -> list[int]:
         """Return the batches that hold the most rows, the longest stored ones, or those that were longest before."""
@@ -220,7 +227,7 @@ class Feed(Source):
         with self._data.reading():
             for key in (*usual, *self._data.long_rows):
                 with contextlib.suppress(Exception):
-                    sizes[int(key)] = extents.longest(extents.of(self._dataset[key]))
+                    sizes[int(key)] = extents.longest(self._dataset[key])
         if len(set(sizes.values())) < 2:
             return None
         row, others = max(sizes, key=sizes.__getitem__), sorted(sizes[key] for key in usual if key in sizes)

@@ -11,7 +11,9 @@ from oomless.child.device import driver
 from oomless.child.fastforward import growth
 from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.paths import Path, Values
+from oomless.child.fastforward.proportions import Proportion, Trend
 from oomless.child.fastforward.snapshot import Snapshot
+from oomless.child.fastforward.sources import Source
 from oomless.child.fastforward.tables import Lookups
 from oomless.protocol.plan import PLAN
 
@@ -29,6 +31,9 @@ class Notes:
     leak_phase: Path | None = None  # it is measured after this path only: gradients outlive a micro-batch too
     leak_era: int = 0  # in which it is measured: a step that needs more leaves no gaps by that
     leak_turn: int = 0  # in which it was last looked at
+    leak_tries: int = 0  # to measure it anew, since the latest jump
+    proportion: Proportion = field(default_factory=Proportion)
+    trend: Trend = field(default_factory=Trend)
     garbage: list[Any] | None = None  # filler for what the steps leave in reference cycles, if they do
     cache_rooms: collections.deque[int] = field(default_factory=lambda: collections.deque(maxlen=8))  # at its heads
     is_near_failure: bool = False
@@ -58,3 +63,7 @@ class Place:
     arrival: Path
     snapshot: Snapshot
     values: Values
+
+    @property
+    def sources(self) -> dict[int, Source]:
+        return {name: each for name, each in self.snapshot.followed.items() if isinstance(each, Source)}

@@ -6,12 +6,14 @@ import time
 import traceback
 import weakref
 from collections.abc import Hashable
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 from oomless.child.device import driver, ram
 from oomless.child.fastforward import containers, extents, files, growth, lockstep
-from oomless.child.fastforward.carrying import Carrier, Debt
+from oomless.child.fastforward.carrying import Carrier
+from oomless.child.fastforward.contents import contents
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.expressions import expressions
 from oomless.child.fastforward.forecast import Landing
@@ -87,6 +89,7 @@ class Pacer:
                 if at == 0:
                     weakref.finalize(each, recorder.rest).atexit = False
             each.notes.heads += 1
+        contents.matter |= loop.is_users
         notes: Notes = loop.notes
         notes.lookups.position += 1
         notes.turn_heads, notes.heads = notes.heads, 0
@@ -147,7 +150,7 @@ class Pacer:
         """Make things as if the iterations before the landing had run. Return the time of day there."""
         meters = self._recorder.meters
         moved = {key: landing.values[name] - place.values[name] for key, name in meters.items()}
-        repeats, followed_bytes = {}, ram.followed_bytes
+        repeats, followed_bytes, debt = {}, ram.followed_bytes, self._carrier.debt_for(place, landing)
         changed = (place.snapshot.readings[n] for n, before in place.values.items() if landing.values[n] != before)
         resized = {id(reading.subject) for reading in changed if reading.kind is Kind.LENGTH}
         for name, before in place.values.items():
@@ -165,9 +168,7 @@ class Pacer:
         host_bytes, witness = moved["ram"] - (ram.followed_bytes - followed_bytes), ram.latest and ram.latest()
         if repeats and host_bytes > 0 and witness is not None:
             ram.count(int(host_bytes), witness)
-        if moved["blocks"] > 0:
-            due = None if place.loop.is_over_epochs else place.loop.token
-            self._carrier.debt = Debt(due, repeats, round(moved["blocks"]), place.notes.leak)
+        self._carrier.debt = debt and replace(debt, repeats=repeats)
         place.notes.lookups.position += landing.iterations
         _count(landing.iterations, round(moved["updates"]), round(moved["passes"]))
         return float(landing.values[meters["clock"]])

@@ -12,7 +12,7 @@ from oomless.child.fastforward.loaders import loaders
 from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Path, Values
 from oomless.child.fastforward.recorder import Recorder
-from oomless.child.fastforward.sources import UNKNOWN_TOTAL, Source
+from oomless.child.fastforward.sources import UNKNOWN_TOTAL
 from oomless.child.fastforward.state import COUNTDOWNS, Kind
 from oomless.child.fastforward.tables import tables
 from oomless.child.fastforward.timers import timers
@@ -53,8 +53,7 @@ class Planner:
 
     def plan(self, place: Place) -> Landing | None:
         notes, blocks = place.notes, self._recorder.meters["blocks"]
-        sources = {name: each for name, each in place.snapshot.followed.items() if isinstance(each, Source)}
-        if self._is_held(place, sources):
+        if self._is_held(place):
             return None
         most: float = min(tables.stops(notes.lookups, not place.loop.is_over_epochs), default=math.inf)
         if place.loop.cursor is not None and place.loop.cursor.left is not None:
@@ -62,7 +61,7 @@ class Planner:
         bounds = {
             self._recorder.names.of(name, "taken"): plain(s.taken)
             + min(plain(s.taken) * _STREAM_REACH, _ENDLESS_STREAM)
-            for name, s in sources.items()
+            for name, s in place.sources.items()
             if s.total == UNKNOWN_TOTAL
         }
         if (due := timers.next_due) is not None:
@@ -78,15 +77,19 @@ class Planner:
         if not outlook.landings:
             draws.force(outlook.draws, 1)
             return None
-        far, limit = outlook.landings[-1], self._carrier.limit(place, outlook.landings[-1])
-        if limit == 0:
+        far = outlook.landings[-1]
+        if far.values[blocks] > place.values[blocks] and notes.turn_heads == 1:
+            for source in place.sources.values():
+                source.data.is_summed = True
+            self._bound_by_data(place, far, {})
+        if (limit := self._carrier.limit(place, far)) == 0:
             steady, limit = True, math.inf
         is_growing = limit < math.inf or far.values[blocks] > place.values[blocks]
         most = min(most, limit, self._limit_for_sizes(place, outlook, is_growing), *self._limits_for_lists(place, far))
         if most < outlook.covered or (steady and far.values[blocks] > place.values[blocks]):
             outlook = forecast.run(place.values, bounds, most, steady)
         is_worthwhile = outlook.landings and outlook.landings[-1].iterations >= notes.shortest_jump
-        if is_worthwhile and self._bound_by_data(place, sources, outlook.landings[-1], bounds):
+        if is_worthwhile and self._bound_by_data(place, outlook.landings[-1], bounds):
             outlook = forecast.run(place.values, bounds, most, steady)
         landing = self._land(place, outlook, self._lead(place, outlook, forecast, is_growing), crest)
         if landing is not None and loaders.needs_another_pass(notes.passes, landing.iterations):
@@ -96,7 +99,7 @@ class Planner:
             self._seconds[place.loop.site] = min(max(seconds * factor, _LEAST_SECONDS), _MOST_SECONDS)
         return landing
 
-    def _is_held(self, place: Place, sources: dict[int, Source]) -> bool:
+    def _is_held(self, place: Place) -> bool:
         loop, notes, arrival = place.loop, place.notes, place.arrival
         if arrival.depth <= place.depth or notes.lookups.position < notes.resting_until:
             return True
@@ -107,7 +110,7 @@ class Planner:
             if not (arrival.has_shown_its_top or self._carrier.has_ample_room):
                 return True
         run = arrival.runs[-1]
-        taken = (source for name, source in sources.items() if name in run.sources)
+        taken = (source for name, source in place.sources.items() if name in run.sources)
         trains = self._recorder.meters["passes"] in run.changes
         return not loop.is_over_epochs and any(source.is_held(trains) for source in taken)
 
@@ -176,7 +179,7 @@ class Planner:
             ]
         return min(limits, default=math.inf)
 
-    def _bound_by_data(self, place: Place, sources: dict[int, Source], far: Landing, bounds: Values) -> bool:
+    def _bound_by_data(self, place: Place, far: Landing, bounds: Values) -> bool:
         """Add a bound before each batch that must be run. Return whether the forecast has to be made again."""
         recorder, has_changed = self._recorder, False
         phase = (
@@ -184,13 +187,12 @@ class Planner:
             place.arrival,
             self._carrier.carried_bytes * 50 // allocator.free_and_total_bytes()[1],
         )
-        for name, source in sources.items():
+        for name, source in place.sources.items():
             taken, total = recorder.names.of(name, "taken"), recorder.names.of(name, "total")
             count = round(far.values.get(taken, 0) - plain(source.taken))
             # Between epochs, a loader is the last one's or has just begun. The epochs that are run look through it.
             if count <= 0 or (place.loop.is_over_epochs and count >= plain(source.total)):
                 continue
-            source.data.by_contents |= place.loop.is_users
             source.data.is_of_settings |= place.notes.turn_heads > 1 and count <= far.iterations
             with extents.looking_up(
                 place.snapshot.dictionaries, place.snapshot.tables.values() if place.loop.is_users else ()

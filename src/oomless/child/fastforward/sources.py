@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from oomless.child.fastforward import extents
+from oomless.child.fastforward.contents import contents
 from oomless.child.fastforward.extents import Extent, Maxima
 from oomless.child.fastforward.state import Followed
 from oomless.child.fastforward.survey import Survey
@@ -25,7 +26,7 @@ LEAST_READING_SECONDS = 0.05
 _MIXED_BATCHES = 12  # of unequal size are run in their own order, which is what fragments the allocator's cache
 _SURVEY_SECONDS, _SURVEY_SAMPLES = 1.0, 200
 _LAST_ITEMS = 4  # of those that are read ahead, which are kept
-_BY_ROWS = (0, "full", "padded", "square", "text", extents.WITHIN)  # sizes that go with the number of rows
+_BY_ROWS = (0, "full", "padded", "square", "text", "together", extents.WITHIN)  # sizes that go with the number of rows
 _LONGEST_STREAM = 2_000_000  # batches, after which one whose end was not found is taken to end
 
 
@@ -46,7 +47,7 @@ class Data:
         self.total = UNKNOWN_TOTAL  # batches, in the latest pass that ended
         self.is_varied = self.is_sampled = False
         self.is_at_outlier = False  # the largest batch is never skipped, so it is no sample of those that are
-        self.by_contents = False  # a loop of the user's takes it, and may cut a batch to a length that is in it
+        self.is_summed = False  # steps keep memory, so all batches count and not only the largest
         self.is_of_settings = False  # each item has a loop of its own
         self.seconds_left = _READING_SECONDS
         self.latest: Extent = {}
@@ -56,9 +57,9 @@ class Data:
     def note(self, extent: Extent) -> None:
         """Take in a batch that was run or only measured. One with fewer rows, as the last may be, is no variation."""
         self.is_varied |= any(
-            size > self.largest.get(key, size) or (key[1] not in _BY_ROWS and size != self.latest.get(key, size))  # type: ignore[index]
+            size > self.largest.get(key, size) or (key[1] not in _BY_ROWS and size != self.latest.get(key, size))
             for key, size in extent.items()
-            if key[1] != extents.CONTENTS  # type: ignore[index]
+            if key[1] != extents.CONTENTS
         )
 
     def note_run(self, extent: Extent, phase: Hashable) -> None:
@@ -70,7 +71,7 @@ class Data:
             sizes.update({key: size for key, size in extent.items() if size > sizes.get(key, 0)})
 
     def maxima(self, phase: Hashable) -> Maxima:
-        return Maxima(self._run.setdefault(phase, dict(self.latest)), self.by_contents)
+        return Maxima(self._run.setdefault(phase, dict(self.latest)), contents.matter)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -102,6 +103,7 @@ class Source(Followed):
         self._phase: Hashable = None
         self._stops: set[int] = set()
         self._runs_until = 0
+        self._elements: dict[int, int] = {}  # by position, of batches that were read ahead with no eye to their size
 
     @property
     def data(self) -> Data:
@@ -123,6 +125,15 @@ class Source(Followed):
         self._phase = phase
         self._stops = self._find_stops(position, min(position + count, plain(self.total)))
         return int(min(self._stops, default=position + count) - position)
+
+    def elements_ahead(self, count: int) -> dict[int, int]:
+        """Return a fair sample of the next `count` batches, by how far ahead each is."""
+        position = plain(self.position)
+        return {at - position: size for at, size in self._elements.items() if 0 <= at - position < count}
+
+    def _note_elements(self, position: int, extent: Extent) -> None:
+        if self._data.is_summed:
+            self._elements[position] = extents.elements(extent)
 
     def _find_stops(self, first: int, end: int) -> set[int]:
         raise NotImplementedError
@@ -223,6 +234,7 @@ class Stream(Source):
                 break
             extent = self.measure(item)
             self._data.note(extent)
+            self._note_elements(self._read, extent)
             self._data.rows_read += _rows_in(extent)
             last.append((self._read, (item, extent)))
             if maxima.add(self._read, extent) or self._keeps_all:

@@ -11,7 +11,7 @@ from oomless.child.fastforward import generators
 from oomless.child.fastforward.branches import branches
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.timers import timers
-from oomless.child.fastforward.traced import TracedInt, apply, tape
+from oomless.child.fastforward.traced import TracedInt, apply, is_tracing
 from oomless.child.script import selections, user_code
 from oomless.runtime.hooks.patching import relay, tracing
 
@@ -23,10 +23,6 @@ def branch(test: object, line: int) -> object:
     if tracing.is_under_way() or not user_code.is_users(frame := sys._getframe(1)):
         return test
     return branches.decide(frame.f_code.co_filename, line, bool(test))
-
-
-def is_tracing() -> object:
-    return not tracing.is_under_way() and tape.turn and user_code.is_in_the_scripts_thread()
 
 
 def result(value: object, form: str, key: Hashable, *operands: object) -> object:

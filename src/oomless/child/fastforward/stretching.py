@@ -50,7 +50,7 @@ class Stretcher:
                 raise SystemExit
             self._updates, self._steps = updates, self._steps + 1
             self._length = math.ceil(self._length * _FACTOR) or self.wanted[1]
-        return _stretched(batch, extents.longest(extents.of(batch)), self._length) if self._length else batch
+        return _stretched(batch, extents.longest(batch), self._length) if self._length else batch
 
 
 stretcher = Stretcher()

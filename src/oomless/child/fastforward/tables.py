@@ -172,7 +172,7 @@ class Tables:
                     wanted = [] if self._is_a_log(table, rows) else wanted
             self._measured[key] = self._wanted.setdefault((size, _is_of_numbers(table)), {})[key] = wanted
             if wanted and not _is_of_numbers(table):
-                self._longest[size] = sorted({*self._longest.get(size, ()), *wanted[:4]})
+                self._longest[size] = sorted({*self._longest.get(size, ()), *wanted[:8]})
         return bool(self._measured[key])
 
     def _is_a_log(self, table: Any, rows: list[Any]) -> bool:

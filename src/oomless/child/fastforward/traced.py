@@ -12,7 +12,7 @@ from typing import Any
 
 from oomless.child.script import syntax, user_code
 from oomless.common.user_code import LIBRARIES
-from oomless.runtime.hooks.patching import relay
+from oomless.runtime.hooks.patching import relay, tracing
 
 _LONGEST_FORMULA = 600  # characters; a longer one is forgotten, and its variable is then judged by its values
 _MOST_TESTS = 2000
@@ -121,6 +121,10 @@ class Tape:
 
 
 tape = Tape()
+
+
+def is_tracing() -> object:
+    return not tracing.is_under_way() and tape.turn and user_code.is_in_the_scripts_thread()
 
 
 class Traced:

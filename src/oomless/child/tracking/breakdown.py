@@ -10,6 +10,7 @@ import math
 import re
 import time
 from collections import Counter
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from oomless.protocol.events.memory import MemoryBreakdown, is_logits, is_scores
 
 Mark = tuple[str, int | None]  # a phase, and the id of the module that was running
 
-_time_ns = inspect.unwrap(time.time_ns)  # not the clock that the script reads
+_time_ns: Callable[[], int] = inspect.unwrap(time.time_ns)  # not the clock that the script reads
 _MOST_MODULES = 8
 _MOST_MARKS = 200_000
 _ROUNDING_BYTES = 1 << 20  # the allocator does not split off less

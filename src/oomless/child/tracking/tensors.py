@@ -17,7 +17,7 @@ def stored_in(value: Any) -> Iterator[Any]:
     if issubclass(kind, dict):
         return iter(dict.values(value))
     if kind is list:
-        return iter(value)
+        return list.__iter__(value)
     base: Any = next((each for each in (list, tuple, set, deque) if issubclass(kind, each)), None)
     return base.__iter__(value) if base else iter(())
 

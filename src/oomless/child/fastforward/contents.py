@@ -1,0 +1,71 @@
+"""Sizes that lie in a batch's values. A script may cut it to its longest row, select from it, or branch on it."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from oomless.child.device import placeholders
+from oomless.child.fastforward import state
+from oomless.child.fastforward.traced import unboxed
+
+OWN = "own"
+_MOST_MARKS, MOST_KINDS = 3, 16
+_COUNTED_AT_ONCE = 1 << 22  # elements
+
+
+def numbers(array: Any, kinds: str = "biuf") -> Any:
+    """Return it as NumPy's, which is quick on small ones, if it is rows or one row of such numbers on the host."""
+    if type(array) is Tensor and array.is_cpu and not array.is_nested and not placeholders.is_placeholder(array):
+        with contextlib.suppress(Exception):  # a type or a layout that NumPy lacks
+            array = sys.modules["numpy"].from_dlpack(array.detach())  # after `.numpy()` it could not be resized
+    is_numpys = not isinstance(array, Tensor) and state.is_array(array)
+    return array if is_numpys and array.ndim in (1, 2) and array.size and array.dtype.kind in kinds else None
+
+
+def is_row_of_whole_numbers(array: Any) -> bool:
+    return getattr(numbers(array, "iu"), "ndim", 0) == 1
+
+
+def _counts(rows: Any, mark: int) -> Any:
+    """Return how many in each row differ from the mark. A large table is not copied whole."""
+    if rows.size <= _COUNTED_AT_ONCE or len(rows) == 1:
+        return (rows != mark).sum(1)
+    return sys.modules["numpy"].concatenate(
+        [_counts(half, mark) for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :])]
+    )
+
+
+class Contents:
+    def __init__(self) -> None:
+        self.matter = False  # the user's code gets to see the batches
+        self._marks: list[int] = []  # that it compares an array with, such as the id of padding
+
+    def note(self, form: str, result: Any, operands: Sequence[Any]) -> None:
+        if form in ("{} == {}", "{} != {}") and state.is_array(result) and result.ndim:
+            marks = [mark for mark in map(unboxed, operands) if type(mark) is int and mark not in self._marks]
+            self._marks, self.matter = [*self._marks, *marks][:_MOST_MARKS], self.matter or bool(marks)
+
+    def columns(self, array: Any) -> dict[Any, Any]:
+        """Return whole numbers for each row: its own, or how much of it is no padding, or has a mark."""
+        if not self.matter or (array := numbers(array)) is None:
+            return {}
+        rows, is_whole = array.reshape(len(array), -1), array.dtype.kind != "f"
+        found: dict[Any, Any] = {"filled": _counts(rows, 0)}
+        if array.ndim == 1:
+            scaled = array if is_whole else sys.modules["numpy"].nan_to_num(array.astype(float)).clip(0, 1e9) * 1000
+            found[OWN] = scaled.astype("int64")
+        for mark in self._marks if is_whole else ():
+            found[mark, False] = _counts(rows, mark)
+            found[mark, True] = rows.shape[1] - found[mark, False]
+        return found
+
+    def kinds(self, array: Any) -> list[int]:
+        """Return its values if they may each stand for a kind of row, such as a task."""
+        is_few = self.matter and (row := numbers(array, "iu")) is not None and row.ndim == 1 and row.max() < MOST_KINDS
+        return [value for value in set(row.tolist()) if value >= 0] if is_few else []
+
+
+contents = Contents()

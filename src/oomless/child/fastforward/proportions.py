@@ -1,0 +1,64 @@
+"""What a step keeps may go with the size of its batch, or with a counter. Skipped steps then keep more or less."""
+
+import collections
+import math
+
+import torch
+
+_LAGS = 3  # a loader may fetch ahead, and a step's variables live until the next has made its own
+_FEWEST_STEPS, _MOST_STEPS = 8, 64
+_TOLERANCE = 0.03
+_FIRST_REACH = 256  # steps
+
+
+class Proportion:
+    """Fits the rise of the allocated bytes in each step to the sizes of the latest batches."""
+
+    def __init__(self) -> None:
+        self._sizes: collections.deque[int] = collections.deque(maxlen=_LAGS)
+        self._level_bytes: int | None = None
+        self._steps: collections.deque[list[int]] = collections.deque(maxlen=_MOST_STEPS)  # the sizes, and the rise
+
+    def note(self, elements: int, level_bytes: int) -> None:
+        self._sizes.append(elements)
+        if len(self._sizes) == _LAGS and self._level_bytes is not None:
+            self._steps.append([*self._sizes, level_bytes - self._level_bytes])
+        self._level_bytes = level_bytes
+
+    def interrupt(self) -> None:
+        self._sizes.clear()
+
+    @property
+    def is_unclear(self) -> bool:
+        """Too few steps were run, or too few with batches of another size."""
+        sizes = sorted(step[1] for step in self._steps)
+        return len(sizes) < _FEWEST_STEPS or math.isclose(sizes[2], sizes[-3], rel_tol=_TOLERANCE)
+
+    def bytes_for(self, elements: float) -> float | None:
+        """Return what a step keeps of such a batch. None if the sizes do not tell."""
+        if self.is_unclear:
+            return None
+        steps = torch.tensor(self._steps, dtype=torch.float64, device="cpu")
+        sizes, rises = torch.nn.functional.pad(steps[:, :-1], (0, 1), value=1.0), steps[:, -1:]
+        factors = torch.linalg.lstsq(sizes, rises, driver="gelsd").solution
+        is_explained = (sizes @ factors - rises).abs().mean() <= _TOLERANCE * rises.abs().mean()
+        return max(float(factors[:-1].sum() * elements + factors[-1]), 0.0) if is_explained else None
+
+
+class Trend:
+    """How the blocks that steps keep change from one jump to the next."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[int, float] | None = None  # a position, and the size of a kept block there
+
+    def note(self, position: int, block_bytes: float) -> None:
+        self._latest = position, block_bytes
+
+    def slope(self, position: int, block_bytes: float) -> float:
+        return (block_bytes - self._latest[1]) / max(position - self._latest[0], 1) if self._latest else 0.0
+
+    def reach(self, position: int, block_bytes: float, most_bytes: float) -> float:
+        """Return over how many steps the slope adds no more than this. It is trusted only a little beyond its past."""
+        slope = abs(self.slope(position, block_bytes))
+        reach = 8 * (position - self._latest[0]) if self._latest else 0
+        return min(max(reach, _FIRST_REACH), math.sqrt(2 * most_bytes / slope) if slope else math.inf)
