@@ -48,9 +48,25 @@ def _feeding(arrival: Path | None, snapshot: Snapshot) -> Source | None:
     return max(sources, key=lambda source: extents.elements(source.data.latest), default=None)
 
 
-def _may_have_a_trend(place: Place) -> bool:
+def _mean_elements(place: Place, landing: Landing) -> float:
+    source = _feeding(place.arrival, place.snapshot)
+    return statistics.fmean((source and source.elements_ahead(landing.iterations).values()) or [0])
+
+
+def _step_bytes_by_data(place: Place, landing: Landing) -> float | None:
+    """Return what each step before the landing keeps, if the sizes of their batches tell."""
+    return place.notes.proportion.bytes_for(elements) if (elements := _mean_elements(place, landing)) else None
+
+
+def shares_of_latest(place: Place, landing: Landing) -> list[float]:
+    """Return the size of each of the latest batches, as a share of the mean of those before the landing."""
+    elements = _mean_elements(place, landing)
+    return [size / elements for size in place.notes.proportion.sizes] if elements else []
+
+
+def _may_have_a_trend(place: Place, landing: Landing) -> bool:
     """Return whether the size of a step may follow a counter, or data in a way that has not been found."""
-    if place.notes.proportion.bytes_for(0) is not None:
+    if _step_bytes_by_data(place, landing):
         return False
     is_varied = any(run.quantities or run.is_data_varied for run in place.arrival.runs)
     return is_varied or place.arrival.is_drifting or bool(place.notes.lookups.rows)
@@ -61,6 +77,8 @@ class Carrier:
         self._recorder, self._fillers = recorder, fillers
         self.debt: Debt | None = None
         self.carried_bytes = 0
+        self.has_renewed = False  # a bank, at this head
+        self._jump: tuple[Path | None, int] = None, 0  # at the head before: its path, and its length
         self._meter = timeline.new_meter()
         self._peaks: collections.deque[int] = collections.deque(maxlen=4)
         self._leaks: dict[Hashable, growth.Leak] = collections.defaultdict(growth.Leak)  # by the loop's site
@@ -78,9 +96,11 @@ class Carrier:
         for reading in filter(None, map(snapshot.readings.get, self._recorder.growing)):
             if isinstance(reading.subject, dict) and reading.value >= (reading.most or math.inf):
                 containers.name_spare_keys(reading.subject)
+        (path, count), self._jump = self._jump, (None, 0)
+        self.has_renewed = arrival is not None and arrival is path and self.renew_banks(arrival, snapshot, count)
         source = _feeding(arrival, snapshot) if notes.turn_heads == 1 and self.debt is None else None
         if source is None:
-            notes.proportion.interrupt()
+            notes.proportion.sizes.clear()
         else:
             notes.proportion.note(extents.elements(source.data.latest), allocator.level().requested_bytes)
         if self.debt is not None and all(self.debt.loop is not outer.token for outer in running[:depth]):
@@ -91,6 +111,12 @@ class Carrier:
                 notes.leak_phase = None
             elif arrival and arrival is notes.leak_phase and notes.leak_era == self._recorder.repertoire.era:
                 notes.leak.observe(arrival.runs[-1].work_bytes)
+
+    def renew_banks(self, path: Path, snapshot: Snapshot, steps: int) -> bool:
+        """Give full banks the items that so many steps like the latest would. Return whether any has changed."""
+        is_steady = not (path.runs[-1].is_data_varied or path.runs[-1].draws)
+        banks = filter(None, map(snapshot.readings.get, self._recorder.banks if is_steady else ()))
+        return sum(containers.renew(bank.subject, steps) for bank in banks) > 0
 
     @property
     def _room_bytes(self) -> int:
@@ -136,7 +162,7 @@ class Carrier:
             return 0
         if notes.leak is None:
             notes.leak, notes.leak_turn = self._leaks[place.loop.site], place.loop.turns
-        is_stale = self._is_stale(place, notes.leak)
+        is_stale = self._is_stale(place, far, notes.leak)
         if notes.leak_phase is None or notes.leak_era != self._recorder.repertoire.era or is_stale:
             notes.leak_phase, notes.leak_era = place.arrival, self._recorder.repertoire.era
             notes.leak.restart()
@@ -167,34 +193,34 @@ class Carrier:
             return 0
         return float(min(max(to_failure * 9 // 10, 1), limit))
 
-    def _is_stale(self, place: Place, leak: growth.Leak) -> bool:
+    def _is_stale(self, place: Place, far: Landing, leak: growth.Leak) -> bool:
         """It was measured in a step of another size than the latest. Sizes in no order get a few tries."""
         is_unlike = leak.blocks and not math.isclose(place.arrival.runs[-1].work_bytes, leak.work_bytes, rel_tol=0.2)
-        is_stale = bool(is_unlike) and place.notes.leak_tries < _MOST_TRIES and _may_have_a_trend(place)
+        is_stale = bool(is_unlike) and place.notes.leak_tries < _MOST_TRIES and _may_have_a_trend(place, far)
         place.notes.leak_tries += is_stale
         return is_stale
 
     def _limit_for_sizes(self, place: Place, far: Landing, block_bytes: float) -> float:
         """Kept blocks may grow with a counter or the batch. A jump goes only as far as it is known how."""
         notes, source, limit = place.notes, _feeding(place.arrival, place.snapshot), math.inf
-        if _may_have_a_trend(place):
+        if _may_have_a_trend(place, far):
             most_bytes = allocator.free_and_total_bytes()[1] * _TREND_SHARE * far.iterations / self._blocks(place, far)
             limit = max(notes.trend.reach(notes.lookups.position, block_bytes, most_bytes), notes.shortest_jump + 3)
-        if source is not None and notes.turn_heads == 1 and notes.proportion.is_unclear:
-            now, ahead = extents.elements(source.data.latest), source.elements_ahead(far.iterations)
+        ahead = source.elements_ahead(far.iterations) if source and place.loop.turns < _MOST_UNCLEAR_TURNS else {}
+        if source and ahead and not notes.proportion.covers(statistics.fmean(ahead.values())):
+            now = extents.elements(source.data.latest)
             unlike = (at for at, size in ahead.items() if not math.isclose(size, now, rel_tol=_ALIKE))
-            if (first := min(unlike, default=math.inf)) < limit and place.loop.turns < _MOST_UNCLEAR_TURNS:
+            if (first := min(unlike, default=math.inf)) < limit:
                 limit = first if first > 3 else 0
         return limit
 
     def _scale(self, place: Place, landing: Landing, block_bytes: float, most: float = math.inf) -> float:
         """Return how large the blocks of the skipped steps are, as a share of the measured ones."""
-        notes, source = place.notes, _feeding(place.arrival, place.snapshot)
-        ahead = source.elements_ahead(landing.iterations) if source else {}
-        if ahead and (step_bytes := notes.proportion.bytes_for(statistics.fmean(ahead.values()))):
+        if step_bytes := _step_bytes_by_data(place, landing):
             return step_bytes * landing.iterations / self._blocks(place, landing) / block_bytes
-        slope = notes.trend.slope(notes.lookups.position, block_bytes) if _may_have_a_trend(place) else 0
-        return max(1 + slope * min(landing.iterations, most) / 2 / block_bytes, 0.5)
+        slope = place.notes.trend.slope(place.notes.lookups.position, block_bytes)
+        rise = slope * min(landing.iterations, most) / 2 if _may_have_a_trend(place, landing) else 0.0
+        return max(1 + rise / block_bytes, 0.5)
 
     def _blocks(self, place: Place, landing: Landing) -> float:
         name = self._recorder.meters["blocks"]
@@ -204,7 +230,7 @@ class Carrier:
         """Before the jump."""
         notes, scale = place.notes, 1.0
         notes.leak_tries = 0
-        notes.proportion.interrupt()
+        self._jump = place.arrival, landing.iterations
         if (blocks := self._blocks(place, landing)) <= 0:
             return None
         if notes.leak is not None and notes.leak.blocks:

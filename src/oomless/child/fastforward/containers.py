@@ -8,7 +8,7 @@ import itertools
 import math
 import re
 import weakref
-from collections.abc import Iterable, Iterator, Reversible
+from collections.abc import Iterable, Iterator, Reversible, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from oomless.child.fastforward.traced import plain
 from oomless.child.tracking.tensors import tensors_in
 from oomless.child.tracking.tracker import allocator
 
-_MOST_ITEMS = 5_000_000
+_MOST_ITEMS, _MOST_RENEWED, _MOST_COMPARED = 5_000_000, 100_000, 64
 MOST_COPIES = 4000  # of items, with memory of their own; the rest are repeats, and filler takes their memory
 
 
@@ -98,8 +98,16 @@ def shorten(container: Any, size: int, is_at_front: bool) -> None:
     container.extend(items[len(items) - size :] if is_at_front else items[:size])
 
 
+def _typical(items: Reversible[Any], shares: Sequence[float]) -> Any:
+    """Return the item that is nearest in size to a skipped step's. `shares` are the latest batches' of theirs."""
+    recent = list(itertools.islice(reversed(items), _MOST_COMPARED))
+    sizes = list(map(_bytes_of, recent))
+    wanted_bytes = sum(sizes[: len(shares)]) / sum(shares[-len(sizes) :])
+    return recent[min(range(len(sizes)), key=lambda at: abs(sizes[at] - wanted_bytes))]
+
+
 @_spare_keys_apart()
-def resize(container: Any, size: int, period: int) -> set[int]:
+def resize(container: Any, size: int, period: int, shares: Sequence[float] = ()) -> set[int]:
     """Bring a container to a size by repeating its last `period` items, which takes no memory. Return their ids."""
     more = min(size - len(container), _MOST_ITEMS)
     if isinstance(container, state.Slots):
@@ -116,6 +124,7 @@ def resize(container: Any, size: int, period: int) -> set[int]:
         return set()
     items = container.values() if (is_dict := isinstance(container, dict)) else container
     recent = list(itertools.islice(reversed(items), period))[::-1]
+    recent = [_typical(items, shares)] if period == 1 and all(shares or [0]) else recent
     repeats = itertools.islice(_next_times(items) or itertools.cycle(recent), more)
     if not is_dict:
         container.extend(repeats)
@@ -154,6 +163,10 @@ def _tensors_of(item: Any) -> Iterator[Tensor]:
     return tensors_in([item, state.attributes(item)])
 
 
+def _bytes_of(item: Any) -> int:
+    return sum(tensor.nbytes for tensor in _tensors_of(item))
+
+
 @_spare_keys_apart()
 def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tuple[int, Repeats | None]:
     """Give repeats memory of their own, the oldest first. Return how many there were, and those that are left."""
@@ -170,6 +183,23 @@ def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tu
     left = left if left > len(repeated) else 1
     companion = weakref.ref(next(_tensors_of(holder[repeats[-1][0]])))
     return len(repeats), Repeats(name, repeated, left, companion, left)
+
+
+def renew(bank: Any, count: int) -> bool:
+    """If its newest item has another size than all the oldest, put so many more like it in their place."""
+    oldest = [_bytes_of(item) for item in itertools.islice(bank, min(_MOST_COMPARED, len(bank) // 2))]
+    if len(oldest) < 2 or min(oldest) < max(oldest) * 0.8 or min(oldest) <= _bytes_of(bank[-1]) <= max(oldest):
+        return False
+    count = min(count, len(bank) - 1, _MOST_RENEWED)
+    shorten(bank, len(bank) - count, is_at_front=True)
+    with allocator.probing():
+        for left in range(count, 0, -1):
+            try:
+                bank.append(copied(bank[-1]))
+            except torch.cuda.OutOfMemoryError:  # which the next step is to find
+                bank.extend([bank[-1]] * left)
+                break
+    return True
 
 
 def lengthened(array: Any, axis: int, size: int) -> Any:

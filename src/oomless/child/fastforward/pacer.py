@@ -12,7 +12,7 @@ from typing import Any
 
 from oomless.child.device import driver, ram
 from oomless.child.fastforward import containers, extents, files, growth, lockstep
-from oomless.child.fastforward.carrying import Carrier
+from oomless.child.fastforward.carrying import Carrier, shares_of_latest
 from oomless.child.fastforward.contents import contents
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.expressions import expressions
@@ -118,7 +118,7 @@ class Pacer:
             place = Place(
                 loop=loop, notes=notes, depth=depth, head=head, arrival=arrival, snapshot=snapshot, values=values
             )
-            landing = self._planner.plan(place) if may_jump else None
+            landing = self._planner.plan(place) if may_jump and not self._carrier.has_renewed else None
         # Until the ranks have met in a loop, it may be one that this rank runs alone.
         if lockstep.peers.meetings != loop.meetings or loop.site in self._joint:
             self._joint.add(loop.site)
@@ -151,6 +151,8 @@ class Pacer:
         meters = self._recorder.meters
         moved = {key: landing.values[name] - place.values[name] for key, name in meters.items()}
         repeats, followed_bytes, debt = {}, ram.followed_bytes, self._carrier.debt_for(place, landing)
+        shares = shares_of_latest(place, landing)
+        place.notes.proportion.sizes.clear()
         changed = (place.snapshot.readings[n] for n, before in place.values.items() if landing.values[n] != before)
         resized = {id(reading.subject) for reading in changed if reading.kind is Kind.LENGTH}
         for name, before in place.values.items():
@@ -160,7 +162,10 @@ class Pacer:
             if reading.kind is Kind.LENGTH and name in self._recorder.growing and round(after) != before:
                 period = max(math.ceil((after - before) / landing.iterations), 1)
                 period = getattr(place.arrival.runs[-1].changes.get(name), "stride", period)
-                repeats[name] = containers.resize(reading.subject, round(after), max(period, 1)), round(after) - before
+                repeats[name] = (
+                    containers.resize(reading.subject, round(after), max(period, 1), shares),
+                    round(after) - before,
+                )
             elif name in self._recorder.emptied and after < before:
                 containers.shorten(reading.subject, round(after), self._recorder.emptied[name])
             elif reading.kind is Kind.NUMBER or after != before:  # reading ahead may have moved a collator's own count

@@ -92,7 +92,10 @@ class Planner:
         if is_worthwhile and self._bound_by_data(place, outlook.landings[-1], bounds):
             outlook = forecast.run(place.values, bounds, most, steady)
         landing = self._land(place, outlook, self._lead(place, outlook, forecast, is_growing), crest)
-        if landing is not None and loaders.needs_another_pass(notes.passes, landing.iterations):
+        if landing is not None and (
+            loaders.needs_another_pass(notes.passes, landing.iterations)
+            or self._carrier.renew_banks(place.arrival, place.snapshot, landing.iterations)
+        ):
             return None
         if was_slow:  # one that looks far beyond the jump is time lost
             factor = 4 if landing and landing.iterations * 8 > foreseen else 0.25

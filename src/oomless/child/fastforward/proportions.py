@@ -7,7 +7,7 @@ import torch
 
 _LAGS = 3  # a loader may fetch ahead, and a step's variables live until the next has made its own
 _FEWEST_STEPS, _MOST_STEPS = 8, 64
-_TOLERANCE = 0.03
+_TOLERANCE, _FURTHEST = 0.03, 2
 _FIRST_REACH = 256  # steps
 
 
@@ -15,28 +15,24 @@ class Proportion:
     """Fits the rise of the allocated bytes in each step to the sizes of the latest batches."""
 
     def __init__(self) -> None:
-        self._sizes: collections.deque[int] = collections.deque(maxlen=_LAGS)
-        self._level_bytes: int | None = None
+        self.sizes: collections.deque[int] = collections.deque(maxlen=_MOST_STEPS)  # of the steps since a jump
+        self._level_bytes = 0
         self._steps: collections.deque[list[int]] = collections.deque(maxlen=_MOST_STEPS)  # the sizes, and the rise
 
     def note(self, elements: int, level_bytes: int) -> None:
-        self._sizes.append(elements)
-        if len(self._sizes) == _LAGS and self._level_bytes is not None:
-            self._steps.append([*self._sizes, level_bytes - self._level_bytes])
+        self.sizes.append(elements)
+        if len(self.sizes) >= _LAGS:
+            self._steps.append([*list(self.sizes)[-_LAGS:], level_bytes - self._level_bytes])
         self._level_bytes = level_bytes
 
-    def interrupt(self) -> None:
-        self._sizes.clear()
-
-    @property
-    def is_unclear(self) -> bool:
-        """Too few steps were run, or too few with batches of another size."""
+    def covers(self, elements: float) -> bool:
+        """Return whether enough steps were run with batches of several sizes, about as large as this."""
         sizes = sorted(step[1] for step in self._steps)
-        return len(sizes) < _FEWEST_STEPS or math.isclose(sizes[2], sizes[-3], rel_tol=_TOLERANCE)
+        return len(sizes) >= _FEWEST_STEPS and sizes[2] * (1 + _TOLERANCE) < sizes[-3] >= elements / _FURTHEST
 
     def bytes_for(self, elements: float) -> float | None:
         """Return what a step keeps of such a batch. None if the sizes do not tell."""
-        if self.is_unclear:
+        if not self.covers(elements):
             return None
         steps = torch.tensor(self._steps, dtype=torch.float64, device="cpu")
         sizes, rises = torch.nn.functional.pad(steps[:, :-1], (0, 1), value=1.0), steps[:, -1:]

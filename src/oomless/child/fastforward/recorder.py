@@ -80,6 +80,7 @@ class Recorder:
         self.variables: set[int] = set(self.meters.values())
         self.growing: set[int] = set()
         self.emptied: dict[int, bool] = {}  # the lists that steps take items from, and whether at the front
+        self.banks: set[int] = set()  # the full ones, from which each new item drives the oldest
         self.models: list[int] = []  # called in this turn
         self._latest: Values = {}  # of all that was ever read
         self._in_reach: set[int] = set()  # at the latest head
@@ -210,6 +211,8 @@ class Recorder:
             formula = value.formula if getattr(value, "turn", None) == number else None
             if formula is not None and not paths.names_in(formula) <= turn.values.keys() | draws.values.keys():
                 formula = None
+            if name in turn.fronts and after == before and _front(reading.subject) != turn.fronts[name]:
+                self.banks.add(name)
             if formula == f"v[{name}]" or (reading.kind is not Kind.NUMBER and after == before):
                 continue
             if name in turn.fronts and 0 < after < before and syntax.is_named(self.names.keys(name)[-1:]):
