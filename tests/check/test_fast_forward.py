@@ -489,6 +489,67 @@ LATE_CHANGES = {
         for first in range(0, 9000, 4):
             step(padded([rows[at] for at in order[first : first + 4]]))
     """,
+    "slices of a list's iterator": """
+        from itertools import islice
+        rows = iter([[1] * (TOO_LONG if at == 7777 else 16) for at in range(20_000)])
+        while some := list(islice(rows, 4)):
+            step(padded(map(torch.tensor, some)))
+    """,
+    "a timer": """
+        import threading
+        timer = threading.Timer(1800, (due := threading.Event()).set)
+        timer.daemon = True
+        timer.start()
+        for _ in range(2_000_000):
+            step(TOO_LONG if due.is_set() else 16)
+    """,
+    "a thread that sleeps": """
+        import threading
+        def tick():
+            for _ in range(3):
+                time.sleep(600)
+                ticks.append(1)
+        ticks, seen = [], 0
+        threading.Thread(target=tick, daemon=True).start()
+        for _ in range(2_000_000):
+            step(TOO_LONG if len(ticks) == 2 else 16)
+    """,
+    "an alarm": """
+        import signal
+        signal.signal(signal.SIGALRM, lambda *_: step(TOO_LONG))
+        signal.alarm(1800)
+        for _ in range(2_000_000):
+            step()
+    """,
+    "the time of day as text": """
+        then = time.strftime("%H:%M", time.localtime(time.time() + 300))
+        for _ in range(200_000):
+            step(TOO_LONG if time.strftime("%H:%M") == then else 16)
+    """,
+    "the minute of a date": """
+        from datetime import datetime
+        then = (datetime.now().minute + 5) % 60
+        for _ in range(200_000):
+            step(TOO_LONG if datetime.now().minute == then else 16)
+    """,
+    "a regular expression": """
+        import re
+        for number in range(100_000):
+            step(TOO_LONG if re.fullmatch("7{5}", str(number)) else 16)
+    """,
+    "the size of a set": """
+        seen = set()
+        for number in range(100_000):
+            step()
+            seen.add(f"row{number}")
+        step(2 * len(seen))
+    """,
+    "layers that are added again and again": """
+        for number in range(1, 1_000_000):
+            step(4000)
+            if number % 20_000 == 0:
+                model.extend([nn.Linear(32, 1024).cuda(), nn.GELU(), nn.Linear(1024, 32).cuda()])
+    """,
 }
 
 
@@ -514,6 +575,18 @@ def test_late_step_of_a_loop_in_an_installed_package_is_run(project, is_late):
     outcome = project.rehearse(SETUP, script)
     assert outcome.verdict == "out_of_memory"
     assert outcome.report["steps_run"] < 100
+
+
+def test_timer_ends_a_loop(project):
+    script = """
+        import threading
+        threading.Timer(3600, (stop := threading.Event()).set).start()
+        while not stop.is_set():
+            step()
+    """
+    report = project.rehearse(SETUP, script).fits().report
+    assert report["steps_run"] < 100
+    assert report["skipped"]["training steps"] > 100_000
 
 
 def test_steps_between_rare_lookups_in_a_table_are_skipped(project):

@@ -20,6 +20,7 @@ TRIMS = {
     "a function's result": "def trim(x):\n    return x[:, : (x != 0).sum(1).max().item()]\nx = trim(batch)\nmodel(x)",
     "an argument": "def run(n):\n    model(batch.narrow(1, 0, n))\nrun((batch == 0).int().argmax(1).max().item() + 1)",
     "a class as a size": "torch.zeros(scores[0, 0].argmax().item(), 1 << 17, device='cuda')",
+    "the classes of one_hot": "F.one_hot(scores[0, 0].argmax().expand(1 << 17))",
     "repeats": "torch.ones(32, 4096, device='cuda').repeat_interleave((batch != 0).sum(1), dim=0)",
 }
 

@@ -35,3 +35,17 @@ def test_kept_list_of_models_is_the_one_that_transformers_finds(project):
     """
     assert "read True" in project.rehearse(script).log
     assert "read False\nalike" in project.rehearse(script).log
+
+
+@pytest.mark.cold
+def test_dataclasses_work_alike_with_their_kept_methods(project):
+    script = """
+        import dataclasses, torch
+        @dataclasses.dataclass(frozen=True, order=True)
+        class Settings:
+            width: int = {}
+        print("made", Settings(), Settings(2) < Settings(3), torch.ones(1).cuda().shape)
+    """
+    for width in (4, 5):
+        assert f"made Settings(width={width}) True" in project.rehearse(script.format(width)).log
+    assert any(b"width" in path.read_bytes() for path in project.folder.parent.glob("cache/imports/*/*"))

@@ -186,9 +186,9 @@ def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tu
 
 
 def renew(bank: Any, count: int) -> bool:
-    """If its newest item has another size than all the oldest, put so many more like it in their place."""
+    """If its newest item is larger or smaller than all the oldest, put so many more like it in their place."""
     oldest = [_bytes_of(item) for item in itertools.islice(bank, min(_MOST_COMPARED, len(bank) // 2))]
-    if len(oldest) < 2 or min(oldest) < max(oldest) * 0.8 or min(oldest) <= _bytes_of(bank[-1]) <= max(oldest):
+    if len(oldest) < 2 or min(oldest) * 0.98 <= _bytes_of(bank[-1]) <= max(oldest) * 1.02:
         return False
     count = min(count, len(bank) - 1, _MOST_RENEWED)
     shorten(bank, len(bank) - count, is_at_front=True)

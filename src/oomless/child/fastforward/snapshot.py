@@ -191,7 +191,8 @@ class Snapshot:
             filled = self._names.of(name, -1)
             if filled in self._growing or list.__getitem__(container, -1) is None:
                 self.readings[filled] = Reading(Kind.LENGTH, len(slots := Slots(container)), None, slots, most=size)
-        if name in self._growing and not (base is dict and size <= _MOST_NAMES):
+        is_of_layers = place is not None and place.key == "_modules"  # each new one changes the steps
+        if name in self._growing and not (base is dict and (size <= _MOST_NAMES or is_of_layers)):
             return
         if base in (list, tuple):
             if size > 8 and not (place and type(place.holder) is dict and "_modules" in place.holder):

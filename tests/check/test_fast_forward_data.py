@@ -1,0 +1,127 @@
+"""The fast-forward where the data decides: which batch needs most, and how much the steps keep."""
+
+import pytest
+
+SETUP = """
+    import collections, random, torch
+    from torch import nn
+    from torch.utils.data import DataLoader, TensorDataset
+
+    model = nn.Sequential(nn.Embedding(100, 32), nn.Linear(32, 1024), nn.GELU(), nn.Linear(1024, 32)).cuda()
+    optimizer = torch.optim.SGD(model.parameters())
+    TOO_LONG = 200_000
+    ones = lambda *shape: torch.ones(shape, dtype=torch.long)
+    padded = lambda rows: nn.utils.rnn.pad_sequence(list(rows), batch_first=True)
+
+    def step(tokens):
+        model(tokens.cuda()).mean().backward()
+        optimizer.step()
+"""
+TWO_LONG_ROWS = """
+    lengths = [{1000: 3 * TOO_LONG, 2000: TOO_LONG}.get(at, 16) for at in range(3000)]
+    rows = list(map(ones, lengths))
+"""
+FILTERS = {
+    "dropped": "for tokens in DataLoader(rows):\n    if tokens.shape[1] > LIMIT:\n        continue\n    step(tokens)",
+    "cut": "for tokens in rows:\n    step(tokens if LIMIT >= len(tokens) else tokens[:16])",
+    "by index": "for at in range(len(rows)):\n    if len(rows[at]) < LIMIT + 1:\n        step(rows[at])",
+}
+
+
+@pytest.mark.parametrize("kind", FILTERS)
+@pytest.mark.parametrize(("limit", "verdict"), [(200_000, "out_of_memory"), (199_999, "fits")])
+def test_longest_row_that_passes_the_scripts_own_filter_is_run(project, kind, limit, verdict):
+    outcome = project.rehearse(SETUP, TWO_LONG_ROWS, f"LIMIT = {limit}\n", FILTERS[kind])
+    assert outcome.verdict == verdict
+    assert outcome.report["steps_run"] < 100
+
+
+# A column, its value in a few late rows, and the tokens that a step makes of a batch of 16 from it.
+COLUMNS = {
+    "labels that count": ("torch.full((ROWS, 64), -100)", "5", "int((batch != -100).sum()) * 200"),
+    "padding that is not zero": ("ones(ROWS, 64)", "5", "int((batch != 1).sum(1).max()) * 3200"),
+    "a mask of floats": ("torch.zeros(ROWS, 64)", "1", "int(batch.sum(1).max()) * 3200"),
+    "a duration": ("torch.rand(ROWS)", "2000", "int(batch.max() * 100)"),
+    "a flag": ("torch.zeros(ROWS, dtype=torch.bool)", "True", "TOO_LONG if batch.any() else 0"),
+    "a task": ("torch.arange(ROWS) // (ROWS // 2) * 2", "1", "[0, TOO_LONG, 0][batch[0]]"),
+}
+
+
+@pytest.mark.parametrize("kind", COLUMNS)
+def test_size_that_lies_in_the_values_of_a_batch_is_found(project, kind):
+    column, value, tokens = COLUMNS[kind]
+    script = f"""
+        ROWS = 320_000
+        column = {column}
+        column[123_456 : 123_472] = {value}
+        for (batch,) in DataLoader(TensorDataset(column), 16):
+            step(ones(16 + ({tokens})))
+    """
+    outcome = project.rehearse(SETUP, script)
+    assert outcome.failure["step"] == 7717
+    assert outcome.report["steps_run"] < 100
+
+
+@pytest.mark.parametrize("tokens", ['int(batch["mask"].sum()) * 4000', 'TOO_LONG if batch["task"][0] == "qa" else 16'])
+def test_values_of_an_arrow_dataset_are_read_in_bulk(project, tokens):
+    script = f"""
+        import datasets, numpy
+        mask = numpy.zeros((30_000, 64), dtype="int8")
+        mask[:, 0], mask[12_345] = 1, 1
+        tasks = ["qa" if at == 23_456 else "lm" for at in range(len(mask))]
+        for batch in DataLoader(datasets.Dataset.from_dict({{"mask": mask, "task": tasks}}).with_format("torch")):
+            step(ones({tokens}))
+    """
+    assert project.rehearse(SETUP, script).failure
+
+
+def test_batch_that_was_looked_at_can_still_be_resized(project):
+    script = "for (batch,) in DataLoader(TensorDataset(ones(8000, 4)), 4):\n    step(batch.resize_(64).fill_(1))"
+    project.rehearse(SETUP, script).fits()
+
+
+LENGTHS = {
+    "in no order": "[random.randrange(20, 400) for _ in range(4000)]",
+    "shortest first": "[20] * 3000 + [800] * 1000",
+    "longest first": "[800] * 200 + [20] * 3800",
+    "sorted": "[20 + at // 10 for at in range(4000)]",
+}
+
+
+@pytest.mark.parametrize("kind", LENGTHS)
+def test_outputs_that_are_kept_follow_the_sizes_of_the_skipped_batches(project, kind):
+    script = f"""
+        random.seed(0)
+        outputs = []
+        with torch.no_grad():
+            for tokens in DataLoader(list(map(ones, {LENGTHS[kind]})), 2, collate_fn=padded):
+                outputs.append(model(tokens.cuda()).flatten(0, 1).repeat(1, 2))
+        torch.cat(outputs)
+    """
+    fast, full = project.rehearse_both_ways(SETUP, script)
+    assert fast.report["skipped"]["evaluation batches"] > 1500
+    # The list repeats an item that was made, and where lengths rise, none is as long as those that are skipped.
+    assert fast.peak_bytes == pytest.approx(full.peak_bytes, rel=0.08 if kind == "sorted" else 0.03)
+
+
+@pytest.mark.parametrize("length", ["8 + number // 200", "107 - number // 200"])
+def test_outputs_that_are_kept_follow_a_length_that_moves_with_a_counter(project, length):
+    script = f"""
+        outputs = []
+        with torch.no_grad():
+            for number in range(20_000):
+                outputs.append(model(ones(4, {length}).cuda()))
+    """
+    kept_bytes = sum(512 * eval(length, {"number": number}) for number in range(20_000))
+    assert project.rehearse(SETUP, script).peak_bytes == pytest.approx(kept_bytes + (14 << 20), rel=0.03)
+
+
+@pytest.mark.parametrize("length", ["8 + number // 100", "9000 if 500_000 < number < 600_000 else 8"])
+def test_full_bank_fills_with_the_larger_items_of_later_steps(project, length):
+    script = f"""
+        bank = collections.deque(maxlen=1000)
+        with torch.no_grad():
+            for number in range(1_000_000):
+                bank.append(model(ones({length}).cuda()))
+    """
+    assert project.rehearse(SETUP, script).failure
