@@ -1,6 +1,7 @@
 """Sizes that lie in a batch's values. A script may cut it to its longest row, select from it, or branch on it."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from oomless.child.device import placeholders
 from oomless.child.fastforward import state
 from oomless.child.fastforward.traced import unboxed
 
-OWN = "own"
+_OWN = "own"
 _MOST_MARKS, MOST_KINDS = 3, 16
 _COUNTED_AT_ONCE = 1 << 22  # elements
 
@@ -53,19 +54,26 @@ class Contents:
         if not self.matter or (array := numbers(array)) is None:
             return {}
         rows, is_whole = array.reshape(len(array), -1), array.dtype.kind != "f"
-        found: dict[Any, Any] = {"filled": _counts(rows, 0)}
+        found: dict[Any, Any] = {}
+        for mark in dict.fromkeys([0, *self._marks] if is_whole else [0]):
+            found[mark, False] = _counts(rows, mark)
+            if mark in self._marks:
+                found[mark, True] = rows.shape[1] - found[mark, False]
         if array.ndim == 1:
             scaled = array if is_whole else sys.modules["numpy"].nan_to_num(array.astype(float)).clip(0, 1e9) * 1000
-            found[OWN] = scaled.astype("int64")
-        for mark in self._marks if is_whole else ():
-            found[mark, False] = _counts(rows, mark)
-            found[mark, True] = rows.shape[1] - found[mark, False]
+            found[_OWN, None] = scaled.astype("int64")
+            kinds = set(array.tolist()) if is_whole and array.max() < MOST_KINDS else ()  # each may be a task
+            found |= {(_OWN, kind): array == kind for kind in kinds if kind >= 0}
         return found
 
-    def kinds(self, array: Any) -> list[int]:
-        """Return its values if they may each stand for a kind of row, such as a task."""
-        is_few = self.matter and (row := numbers(array, "iu")) is not None and row.ndim == 1 and row.max() < MOST_KINDS
-        return [value for value in set(row.tolist()) if value >= 0] if is_few else []
+    def sizes(self, array: Any) -> dict[Any, int]:
+        """Return the largest of each column, and the sum of each that counts."""
+        found = {}
+        for name, column in self.columns(array).items():
+            found[name] = int(column.max())
+            if name[0] != _OWN:  # in steps of 2%, or noise would make many batches the largest
+                found[name, "all"] = int(math.log1p(column.sum()) * 50)
+        return found
 
 
 contents = Contents()

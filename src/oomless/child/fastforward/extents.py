@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from oomless.child.fastforward import state
-from oomless.child.fastforward.contents import OWN, contents, is_row_of_whole_numbers, numbers
+from oomless.child.fastforward.contents import contents, is_row_of_whole_numbers, numbers
 from oomless.child.fastforward.thresholds import thresholds
 from oomless.child.fastforward.traced import unboxed
 from oomless.child.script import syntax, user_code
@@ -150,13 +150,9 @@ def _add_contents(extent: Extent, path: tuple[Any, ...], value: Any) -> None:
         return
     elif type(value) is str and len(value) <= _LONGEST_NAME and syntax.is_named([value]):
         _note_number(extent, ("is", value), 1)
-    elif _is_array(value) and (array := numbers(value)) is not None:
-        for name, column in contents.columns(array).items():
-            _note_number(extent, (*path, name), int(column.max()))
-            if name != OWN:  # in steps of 2%, or noise would make many batches the largest
-                _note_number(extent, (*path, name, "all"), int(math.log1p(column.sum()) * 50))
-        for each in contents.kinds(array):
-            _note_number(extent, (*path, "is", each), 1)
+    elif _is_array(value):
+        for name, size in contents.sizes(value).items():
+            _note_number(extent, (*path, name), size)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils import data
 
 from oomless.child.fastforward import extents, state
-from oomless.child.fastforward.contents import MOST_KINDS, OWN, contents
+from oomless.child.fastforward.contents import MOST_KINDS, contents
 from oomless.child.fastforward.thresholds import thresholds
 
 _MOST_ROWS = 1_000_000  # that are measured one by one
@@ -94,9 +94,7 @@ def _as_numbers(column: Any) -> Any:
 
 
 def _of_contents(array: Any) -> list[Tensor]:
-    columns = contents.columns(array)
-    found = [*columns.values(), *(columns[OWN] == kind for kind in contents.kinds(array))]
-    return [torch.from_numpy(each).long() for each in found]
+    return [torch.from_numpy(column).long() for column in contents.columns(array).values()]
 
 
 def _size(row: Any) -> int:
