@@ -125,3 +125,70 @@ def test_full_bank_fills_with_the_larger_items_of_later_steps(project, length):
                 bank.append(model(ones({length}).cuda()))
     """
     assert project.rehearse(SETUP, script).failure
+
+
+# What sets up a source of LENGTHS, and how a step takes the next of them.
+PULLS = {
+    "next of a file": ("source = open('lengths.txt')", "len(next(source))"),
+    "readline": ("source = open('lengths.txt')", "len(source.readline())"),
+    "islice": ("source = open('lengths.txt')", "len(*itertools.islice(source, 1))"),
+    "next of a dict's values": ("source = iter(dict(enumerate(LENGTHS)).values())", "next(source)"),
+    "a producer's queue": (
+        "source = queue.Queue(2); threading.Thread(target=lambda: [*map(source.put, LENGTHS)], daemon=True).start()",
+        "source.get()",
+    ),
+    "a memory map": (
+        "numpy.save('lengths.npy', LENGTHS); source = numpy.load('lengths.npy', mmap_mode='r')",
+        "source[at]",
+    ),
+}
+SOURCE = """
+    import itertools, numpy, queue, threading
+    LENGTHS = [TOO_LONG if at == 4321 else 16 for at in range(6000)]
+    with open("lengths.txt", "w") as file:
+        file.writelines("a" * length + "\\n" for length in LENGTHS)
+"""
+
+
+@pytest.mark.parametrize("kind", PULLS)
+def test_data_that_a_step_takes_for_itself_is_read_ahead(project, kind):
+    start, length = PULLS[kind]
+    outcome = project.rehearse(SETUP, SOURCE, f"{start}\nfor at in range(6000):\n    step(ones({length}))")
+    assert outcome.failure["step"] == 4322
+    assert outcome.report["steps_run"] < 100
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "while line := file.readline():\n    step(ones(len(line[:16])))",
+        "for _ in range(6000):\n    with open('lengths.txt') as file:\n        step(ones(len(file.readline())))",
+        "for _ in range(6000):\n    asked.put(16)\n    step(ones(made.get()))",
+    ],
+    ids=["to the end of a file", "from a new file each time", "from a worker that waits for the step"],
+)
+def test_steps_that_take_their_own_data_are_skipped_and_counted(project, script):
+    start = """
+        file, asked, made = open("lengths.txt"), queue.Queue(1), queue.Queue(1)
+        threading.Thread(target=lambda: [made.put(asked.get()) for _ in itertools.count()], daemon=True).start()
+    """
+    report = project.rehearse(SETUP, SOURCE, start, script).fits().report
+    assert report["steps_run"] < 100
+    assert report["steps_run"] + report["skipped"]["training steps"] == 6000
+
+
+@pytest.mark.parametrize("source", ["iter(DataLoader(rows))", "(row for row in rows)"])
+@pytest.mark.parametrize(("epochs", "verdict"), [(8, "fits"), (9, "out_of_memory")])
+def test_epochs_that_slice_one_iterator_reach_its_rows_and_no_more(project, source, epochs, verdict):
+    script = f"""
+        rows = list(map(ones, LENGTHS))
+        source, steps = {source}, 0
+        for epoch in range({epochs}):
+            for tokens in itertools.islice(source, 500):
+                step(tokens)
+                steps += 1
+        assert steps == 4000
+    """
+    outcome = project.rehearse(SETUP, SOURCE, script)
+    assert outcome.verdict == verdict
+    assert outcome.report["steps_run"] < 100

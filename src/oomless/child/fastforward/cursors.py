@@ -79,7 +79,7 @@ class Cursor(Followed):
         self._stream: Stream | None = None
         bottom = leaves(items)
         counts = all(type(leaf) in (state.COUNTDOWNS[0], itertools.count, itertools.repeat) for leaf in bottom)
-        has_loader = any(type(leaf) is Batches for leaf in bottom)
+        has_loader = any(type(leaf) in (Batches, Cursor) for leaf in bottom)
         self._lists: list[Any] = [leaf for leaf in bottom if has_loader and type(leaf) is state.COUNTDOWNS[1]]
         if not counts and not has_loader:
             is_stored = self._left is not None and type(items) is not map
@@ -115,8 +115,11 @@ class Cursor(Followed):
         """Its position in a short list such as `("train", "val")`. What runs within may differ for each entry."""
         return None if self.is_skippable or self._total is None else int(plain(self.position))
 
+    def __iter__(self) -> "Cursor":
+        return self
+
     @relay
-    def take(self) -> Any:
+    def __next__(self) -> Any:
         before = loaders.fetches, turn.uses
         try:
             if self._stream is None:

@@ -3,12 +3,11 @@
 import inspect
 import operator
 import sys
-import types
 from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import Any
 
-from oomless.child.fastforward import lockstep, stack, state
+from oomless.child.fastforward import lockstep, stack
 from oomless.child.fastforward.cursors import MOST_SETTINGS, Cursor, items_left, leaves, turn
 from oomless.child.fastforward.sources import UNKNOWN_TOTAL
 from oomless.child.fastforward.traced import is_bystander, plain
@@ -19,9 +18,6 @@ from oomless.runtime.hooks.patching import relay
 _FEWEST_LEFT = 3  # a loop with fewer iterations left is only a part of its outer loop's step
 _NOT_STEERED = ("torch.", "oomless.", "transformers.generation", "accelerate.utils.memory")
 _OVER_NAMES = ("dict_", "odict_", "set_iterator")  # loops over the layers of a model, or the parts of a batch
-
-
-_REFERENCES_OF_A_TEMPORARY = (lambda items, *default: sys.getrefcount(items))(iter(()))
 
 
 class Loop:
@@ -55,7 +51,7 @@ class Head:
         loop, cursor = self.loop, self.loop.cursor
         assert cursor is not None
         self._loops.begin_turn(loop, sys._getframe(1))
-        item = cursor.take()
+        item = next(cursor)
         if loop.is_over_epochs:
             timeline.at_epoch(plain(cursor.position))
         else:
@@ -108,7 +104,6 @@ class Loops:
     def __init__(self, at_head: Callable[[list[Loop], int, list[FrameType]], None]) -> None:
         """`at_head` is given the running loops, the depth of the one whose head it is, and the stack."""
         self._at_head = at_head
-        self.cursors: dict[int, Cursor] = {}  # of iterators that the script calls `next` on, by their id
 
     def note_use(self, frame: FrameType) -> None:
         """Called at each call of a model and each backward pass."""
@@ -183,23 +178,3 @@ class Loops:
         if not has_inner and (left is not None or timeline.position.batch == 2):  # it may have fetched one ahead
             timeline.at_batch(1, loop.cursor.total or timeline.position.total_batches)
         return loop
-
-    @relay
-    def next(self, items: Any, *default: Any) -> Any:
-        """`next`, for the user's code."""
-        is_followed = type(items) in (types.GeneratorType, *state.WRAPPERS, *state.COUNTDOWNS)
-        if not is_followed or sys.getrefcount(items) <= _REFERENCES_OF_A_TEMPORARY:
-            return next(items, *default)
-        if id(items) not in self.cursors:
-            frame = sys._getframe(1)
-            self.cursors[id(items)] = Cursor(items, (id(frame.f_code), frame.f_lasti), position=0)
-        try:
-            return self.cursors[id(items)].take()
-        except StopIteration:
-            if not default:
-                raise
-        return default[0]
-
-    def forget_idle_cursors(self) -> None:
-        """A cursor must not keep alive an iterator that the script has let go of."""
-        self.cursors = {key: cursor for key, cursor in self.cursors.items() if not cursor.is_idle}

@@ -26,6 +26,8 @@ def move(reading: Reading, value: Any) -> None:
         collections.deque(itertools.islice(reading.subject, max(operator.length_hint(reading.subject) + whole, 0)), 0)
     elif reading.kind is Kind.COUNT:
         stack.field(reading.subject, state.WRAPPERS[type(reading.subject)] or 0).value = whole
+        if type(reading.subject) is itertools.islice:
+            stack.field(reading.subject, state.ISLICE_NEXT).value += whole - reading.value
     elif reading.kind is Kind.KEY:
         entries, shift = list(dict.items(reading.subject)), whole - reading.value
         reading.subject.clear()

@@ -24,6 +24,7 @@ from oomless.child.fastforward.moving import move
 from oomless.child.fastforward.notes import Notes, Place
 from oomless.child.fastforward.paths import Path, is_opaque
 from oomless.child.fastforward.planning import Planner
+from oomless.child.fastforward.pulls import pulls
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.state import Kind
@@ -42,7 +43,7 @@ _STUCK_TURNS = 2000
 class Pacer:
     def __init__(self) -> None:
         self.loops, self.fillers = Loops(self._at_head), growth.Fillers()
-        self._recorder = Recorder(self.loops, self.fillers)
+        self._recorder = Recorder(self.fillers)
         self._carrier = Carrier(self._recorder, self.fillers)
         self._planner = Planner(self._recorder, self._carrier)
         self._joint: set[Hashable] = set()  # loops in which the ranks have met
@@ -98,7 +99,7 @@ class Pacer:
         notes.passes = range(notes.passes.stop if loop.turns > 1 else len(loaders.passes), len(loaders.passes))
         lines = () if loop.cursor else tuple((id(f.f_code), f.f_lineno) for f in frames)
         head = loop.site, lines, tuple(each.cursor and each.cursor.setting for each in running)
-        self.loops.forget_idle_cursors()
+        pulls.forget_idle()
         self._carrier.before_snapshot(notes)
         snapshot = recorder.snapshot(running, frames)
         arrival = recorder.end_turn(head, running, depth, snapshot, number)

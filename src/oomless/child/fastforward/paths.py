@@ -217,6 +217,7 @@ class Path:
         self._surprises.append(is_surprise)
         self.is_drifting = sum(self._surprises) >= _DRIFTING_RUNS
         self.is_settled = last is not None and last.models == run.models and (self.is_drifting or not is_surprise)
+        self.is_settled &= not self._may_be_erratic
         self._note_constants(run, last or run, restless)
         self.formulas = {}
         for name in {*run.changes, *(last.changes if last else ())}:
@@ -255,14 +256,21 @@ class Path:
         """In this pass of its loop than in the last, as with `enumerate(loader, start)`. Other paths have them too."""
         return self.is_of_one_pass and self.runs[-1].loop is not self.runs[-2].loop
 
+    def _unexplained_rises(self) -> list[bool]:
+        """Of each change in its size for which neither its data, a draw nor a counter gives a reason."""
+        if any(run.is_data_varied or run.draws or run.quantities for run in self.runs):
+            return []
+        works = itertools.pairwise(run.work_bytes for run in self.runs)
+        return [now > then for then, now in works if not math.isclose(now, then, rel_tol=0.05)]
+
+    @property
+    def _may_be_erratic(self) -> bool:
+        return len(self._unexplained_rises()) == len(self.runs) - 1 < 4
+
     @property
     def is_erratic(self) -> bool:
-        """Its sizes go up and down, and neither its data, a draw nor a counter says why."""
-        if any(run.is_data_varied or run.draws or run.quantities for run in self.runs):
-            return False
-        works = itertools.pairwise(run.work_bytes for run in self.runs)
-        rises = [now > then for then, now in works if not math.isclose(now, then, rel_tol=0.05)]
-        return len(rises) > 2 and len(set(rises)) == 2
+        """Its sizes go up and down."""
+        return len(rises := self._unexplained_rises()) > 2 and len(set(rises)) == 2
 
     @property
     def has_shown_its_top(self) -> bool:

@@ -205,5 +205,6 @@ class Planner:
                 bounds[taken], has_changed = plain(source.taken) + skippable, True
             if plain(source.total) != place.values[total]:  # reading ahead has found its end
                 place.snapshot.readings[total].value = place.values[total] = plain(source.total)
-                has_changed = True
+                left = plain(source.total) - plain(source.position)
+                bounds[taken], has_changed = plain(source.taken) + min(skippable, left), True
         return has_changed

@@ -15,8 +15,9 @@ from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.growth import Fillers
 from oomless.child.fastforward.hidden import hidden_counters
-from oomless.child.fastforward.loops import Loop, Loops
+from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.paths import Change, Path, Run, Values
+from oomless.child.fastforward.pulls import pulls
 from oomless.child.fastforward.repertoire import Repertoire
 from oomless.child.fastforward.scalars import length, scalars
 from oomless.child.fastforward.snapshot import Globals, Snapshot
@@ -39,7 +40,7 @@ class _Turn:
     head: Hashable
     loops: list[object]
     values: Values
-    lengths: dict[int, int]  # the limit of each container that grows, and has one
+    limits: dict[int, int]  # of each length or count that has one
     fronts: dict[int, int]  # the id of each list's first item
     launches: int
     work_bytes: int
@@ -72,8 +73,8 @@ def _may_be_tested(reading: Reading, keys: list[str]) -> bool:
 
 
 class Recorder:
-    def __init__(self, loops: Loops, fillers: Fillers) -> None:
-        self._loops, self._fillers = loops, fillers
+    def __init__(self, fillers: Fillers) -> None:
+        self._fillers = fillers
         self.names = state.Names()
         self.meters = {key: self.names.of(0, ("meter", key)) for key in ("clock", "blocks", "updates", "passes", "ram")}
         self.repertoire = Repertoire(self.meters["blocks"])
@@ -101,8 +102,8 @@ class Recorder:
             kernels.in_front_of("cat", key)(join)
 
     def snapshot(self, running: list[Loop], frames: list[FrameType]) -> Snapshot:
-        in_use = [*self._loops.cursors.values(), *(loop.cursor for loop in running if loop.cursor)]
-        snapshot = Snapshot(self.names, self.growing, {id(cursor.items): cursor for cursor in in_use})
+        in_use = [loop.cursor for loop in running if loop.cursor]
+        snapshot = Snapshot(self.names, self.growing, pulls.cursors | {id(cursor.items): cursor for cursor in in_use})
         for loop in running:
             snapshot.add(loop.site, loop.cursor) if loop.cursor else None
         for depth, frame in enumerate(frames):
@@ -113,7 +114,7 @@ class Recorder:
                 continue
             if user_code.is_users(frame):
                 frame.f_globals.setdefault("len", length)
-                frame.f_globals.setdefault("next", self._loops.next)
+                frame.f_globals.setdefault("next", pulls.next)
             snapshot.add_frame(depth, frame)
             for loop in running:
                 if loop.statement.collects and loop.frame_id == id(frame):
@@ -224,7 +225,7 @@ class Recorder:
 
     def _limits(self, turn: _Turn, changes: dict[int, Change], running: list[Loop]) -> list[Test]:
         """Return the tests that built-in iterators and containers make for themselves."""
-        tests = [Test(name, f"(v[{name}] >= {most})", turn.values[name] >= most) for name, most in turn.lengths.items()]
+        tests = [Test(name, f"(v[{name}] >= {most})", turn.values[name] >= most) for name, most in turn.limits.items()]
         tests = [test for test in tests if test.site in changes or test.answer]
         for name, iterator in self._countdowns.items():
             before, change = turn.values[name], changes.get(name)
@@ -254,11 +255,10 @@ class Recorder:
                 scalars.counters.add(id(reading.subject))
             elif reading.kind is Kind.LEFT:
                 self._countdowns[name] = id(reading.subject)
-            elif reading.kind is Kind.LENGTH:
-                if type(reading.subject) is not state.Slots:
-                    scalars.follow_length(reading.subject, number)
-                if reading.most is not None:
-                    limits[name] = reading.most
+            elif reading.kind is Kind.LENGTH and type(reading.subject) is not state.Slots:
+                scalars.follow_length(reading.subject, number)
+            if reading.most is not None:
+                limits[name] = reading.most
         clock.set(values[self.meters["clock"]], f"v[{self.meters['clock']}]")
         clock.readers.update(loop.package for loop in running)
         self.models, self._joins = [], set()
@@ -266,7 +266,7 @@ class Recorder:
             head=head,
             loops=[loop.token for loop in running],
             values=values,
-            lengths=limits,
+            limits=limits,
             fronts={name: front for name in values if (front := _front(snapshot.readings[name].subject))},
             launches=driver.launches(),
             work_bytes=_work_bytes(),

@@ -12,7 +12,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from oomless.child import forking
-from oomless.child.fastforward import generators, operations, steering
+from oomless.child.fastforward import generators, operations, queues, steering
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.operations import through
 from oomless.child.fastforward.timers import timers
@@ -21,6 +21,7 @@ from oomless.child.script import selections, syntax, user_code
 
 _NEVER_STEERED = {"forward", "__getitem__", "__iter__"}  # their loops are part of a step
 _MAKERS = ("now", "utcnow", "default_rng", "Generator", "RandomState", "Timer")
+_PULLS = ("__next__", "get", "readline", "fetchone", "fetchmany")
 _EXPRESSIONS = ("value", "test", "iter", "subject", "body", "elt", "key")  # the fields that may hold one to follow
 _HOLDERS = (ast.stmt, *operations.SCOPES)
 _REPEATING = (ast.For, ast.While, ast.FunctionDef, ast.AsyncFunctionDef, *operations.SCOPES)
@@ -96,6 +97,10 @@ class _Rewriter(ast.NodeTransformer):
         name = syntax.called_name(node)
         if name in ("list", "tuple") and node.args and isinstance(items := node.args[0], ast.GeneratorExp):
             node.args[0] = ast.copy_location(ast.ListComp(items.elt, items.generators), items)  # which is within reach
+        if name == "islice" and node.args and syntax.is_place(node.args[0]):
+            node.args[0] = through("sliced", node.args[0], at=node)
+        if name in _PULLS and isinstance(node.func, ast.Attribute) and (name != "get" or not node.args):
+            node.func = through("puller", node.func, at=node)
         return through("made", node, at=node) if name in _MAKERS else node
 
     def _watched_test(self, test: ast.expr) -> ast.expr:
@@ -167,6 +172,7 @@ def install() -> None:
     clock.install()  # before the script can say `from time import time`
     timers.install()
     generators.install()
+    queues.install()
     for name in steering.__all__:  # functions, since torch.compile takes no other object among the builtins
         setattr(builtins, f"__oomless_{name}__", getattr(steering, name))
     sys.meta_path[sys.meta_path.index(PathFinder)] = _Finder

@@ -20,6 +20,7 @@ from oomless.child.device import shadows
 from oomless.child.fastforward import stack
 from oomless.child.fastforward.state import (
     COUNTDOWNS,
+    ISLICE_STOP,
     WRAPPERS,
     Flags,
     Followed,
@@ -32,6 +33,7 @@ from oomless.child.fastforward.state import (
     attributes,
     fields,
     inner_iterators,
+    is_kind_of_array,
     range_of_keys,
     slots_of,
 )
@@ -223,7 +225,8 @@ class Snapshot:
         take = functools.partial(self._take, name, depth=depth)
         if (field := WRAPPERS.get(type(iterator))) is not None:
             count: ctypes.c_ssize_t = stack.field(iterator, field)
-            self.readings[name] = Reading(Kind.COUNT, count.value, subject=iterator)
+            stop = stack.field(iterator, ISLICE_STOP).value if type(iterator) is itertools.islice else -1
+            self.readings[name] = Reading(Kind.COUNT, count.value, subject=iterator, most=None if stop < 0 else stop)
         frame = getattr(iterator, "gi_frame", None)
         if frame is not None and not is_bystander(frame.f_globals.get("__name__")):
             take(None, [("frame", frame)])
@@ -240,7 +243,7 @@ class Globals:
 @functools.cache
 def _reader(kind: type) -> Callable[..., None]:
     """Return the method of a snapshot that takes in a value of this type."""
-    if issubclass(kind, torch.Tensor) or kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+    if is_kind_of_array(kind):
         return Snapshot._array
     if issubclass(kind, (dict, *_SEQUENCES)):
         return Snapshot._container

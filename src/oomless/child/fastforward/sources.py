@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import queue
 import random
 import sys
 import time
@@ -225,6 +226,9 @@ class Stream(Source):
                 item = next(self._items)
             except StopIteration:
                 self.total = self._data.total = self._read
+                break
+            except queue.Empty:  # its producer waits for the steps
+                self._data.is_sampled = True
                 break
             except Exception as error:
                 if survey.has_moved:  # perhaps past the end of an index. What was read stands for all the rest.

@@ -28,6 +28,7 @@ WRAPPERS: dict[Any, int | None] = {
     itertools.chain: None,
 }
 WRAPPERS |= {itertools.cycle: None, itertools.zip_longest: None}
+ISLICE_NEXT, ISLICE_STOP = 1, 2  # its other fields
 
 
 class Kind(enum.Enum):
@@ -83,7 +84,7 @@ class Reading:
     place: Place | None = None
     subject: Any = None  # the container, tensor or iterator
     axis: int = 0
-    most: int | None = None  # of a length
+    most: int | None = None  # of a length or a count
 
     @property
     def container(self) -> Any:
@@ -161,7 +162,14 @@ def range_of_keys(container: dict[Any, Any]) -> range:
 
 
 def is_array(value: Any) -> bool:
-    return issubclass(type(value), torch.Tensor) or type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
+    kind: Any = type(value)
+    return is_kind_of_array(kind)
+
+
+@functools.cache
+def is_kind_of_array(kind: type) -> bool:
+    numpy = sys.modules.get("numpy")
+    return issubclass(kind, torch.Tensor) or (numpy is not None and kind in (numpy.ndarray, numpy.memmap))
 
 
 # By holder and key: True, None, or whether a weight "trains" or is "frozen". Any other value is left out.

@@ -11,11 +11,11 @@ from oomless.child.fastforward import generators
 from oomless.child.fastforward.branches import branches
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.timers import timers
-from oomless.child.fastforward.traced import TracedInt, apply, is_tracing
+from oomless.child.fastforward.traced import TracedInt, apply, is_tracing, tape
 from oomless.child.script import selections, user_code
 from oomless.runtime.hooks.patching import relay, tracing
 
-__all__ = ["branch", "is_tracing", "made", "mask", "operand", "part", "result", "truth", "widened"]
+__all__ = ["branch", "is_tracing", "made", "mask", "operand", "part", "puller", "result", "sliced", "truth", "widened"]
 
 
 @relay
@@ -44,6 +44,22 @@ def operand(value: object, site: str) -> object:
     from oomless.child.fastforward.hidden import hidden_counters
 
     return hidden_counters.read(value, site)
+
+
+def puller(method: Any) -> object:
+    if not tape.has_begun or tracing.is_under_way():
+        return method
+    from oomless.child.fastforward.pulls import pulls
+
+    return pulls.method(method, sys._getframe(1))
+
+
+def sliced(items: Any) -> object:
+    if not tape.has_begun or tracing.is_under_way():
+        return items
+    from oomless.child.fastforward.pulls import pulls
+
+    return pulls.iterator(items, sys._getframe(1))
 
 
 def truth(value: Any) -> object:

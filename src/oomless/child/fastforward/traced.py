@@ -88,6 +88,10 @@ class Tape:
         self.tests: list[Test] = []
         self.steps: list[tuple[Site, Any]] = []  # quotients, remainders and what the user's code made of them
 
+    @property
+    def has_begun(self) -> bool:
+        return self._turns > 0
+
     def begin(self) -> None:
         self._turns += 1
         self.turn, self.tests, self.steps, self._noted = self._turns, [], [], set()
