@@ -75,6 +75,34 @@ def test_values_of_an_arrow_dataset_are_read_in_bulk(project, tokens):
     assert project.rehearse(SETUP, script).failure
 
 
+def test_dataset_that_counts_on_a_worker_gets_one_with_all_its_rows(project):
+    script = """
+        from torch.utils.data import IterableDataset, get_worker_info
+        class Shards(IterableDataset):
+            def __iter__(self):
+                worker = get_worker_info()
+                return iter(rows[worker.id :: worker.num_workers])
+        for tokens in DataLoader(Shards(), num_workers=3):
+            assert get_worker_info() is None
+            step(tokens)
+    """
+    assert project.rehearse(SETUP, TWO_LONG_ROWS, script).failure["step"] == 1001
+
+
+def test_epochs_are_skipped_though_each_makes_its_stream_anew(project):
+    script = """
+        class Rows(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(ones(500, 16))
+        for epoch in range(1000):
+            for tokens in DataLoader(Rows()):
+                step(tokens)
+    """
+    report = project.rehearse(SETUP, script).fits().report
+    assert report["steps_run"] < 100
+    assert report["steps_run"] + report["skipped"]["training steps"] == 500_000
+
+
 def test_batch_that_was_looked_at_can_still_be_resized(project):
     script = "for (batch,) in DataLoader(TensorDataset(ones(8000, 4)), 4):\n    step(batch.resize_(64).fill_(1))"
     project.rehearse(SETUP, script).fits()
@@ -175,6 +203,29 @@ def test_steps_that_take_their_own_data_are_skipped_and_counted(project, script)
     report = project.rehearse(SETUP, SOURCE, start, script).fits().report
     assert report["steps_run"] < 100
     assert report["steps_run"] + report["skipped"]["training steps"] == 6000
+
+
+@pytest.mark.parametrize(
+    ("items", "count"),
+    [
+        ("islice(cycle(loader), 7777)", 7777),
+        ("islice(loader, 10, 2000, 2)", 995),
+        ("chain.from_iterable(repeat(loader, 30))", 90_000),
+        ("pairwise(loader)", 2999),
+        ("filter(len, loader)", 3000),
+        ("repeat(None, 55_555)", 55_555),
+    ],
+)
+def test_loop_over_an_iterator_of_itertools_is_skipped_to_its_true_end(project, items, count):
+    script = f"""
+        from itertools import *
+        loader, steps = DataLoader(ones(3000, 16)), 0
+        for _ in {items}:
+            step(ones(16))
+            steps += 1
+        assert steps == {count}
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 100
 
 
 @pytest.mark.parametrize("source", ["iter(DataLoader(rows))", "(row for row in rows)"])

@@ -135,7 +135,9 @@ class Cursor(Followed):
             if len(parts) > 2:
                 tables.look_up(parts[1][0], parts[2] - 1)
         if loaders.fetches != before[0] and (batches := loaders.latest) is not None and self._left is None:
-            self._total = batches.total if plain(self.position) <= (batches.total or 0) else None  # it may be chained
+            self._total = batches.total
+        if self._left is None and plain(self.position) > (self._total or 0):  # the loader is chained or cycled
+            self._total = None
         if before != (loaders.fetches, turn.uses):
             self._stream = None
         return self._numbered(item, ())

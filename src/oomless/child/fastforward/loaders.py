@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import _utils, dataloader
 
 from oomless.child.device import ram
-from oomless.child.fastforward import extents, lengths, sources
+from oomless.child.fastforward import extents, lengths, sources, workers
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.extents import Extent, Maxima
 from oomless.child.fastforward.sources import Data, Source, Stream
@@ -242,11 +242,8 @@ class Batches(Followed):
         self._loaders = loaders
         self._uncounted = loader if loader.num_workers else None
         alone = copy.copy(loader)
-        vars(alone).update(num_workers=0, timeout=0, persistent_workers=False)
         vars(alone)["dataset"] = loaders.with_longest_rows(loader.dataset)
-        if loader.num_workers and loader.worker_init_fn is not None and not PLAN.full:
-            _start_as_worker(loader)
-        batches = original(loader) if PLAN.full else dataloader._SingleProcessDataLoaderIter(alone)
+        batches = original(loader) if PLAN.full else workers.without_workers(alone)
         loaders.passes.append(rows := loaders.rows_of(loader.dataset))
         if PLAN.full or isinstance(loader.dataset, data.IterableDataset):
             self.source: Feed | Stream = Stream(rows, batches, _length(loader))
@@ -291,6 +288,7 @@ class Loaders:
         self.passes: list[Rows] = []
         self._latest: weakref.ref[Batches] | None = None
         self._rows: dict[object, Rows] = {}
+        self._by_origin: dict[object, Rows] = {}  # the latest, by its type and the lines that iterate it
         self._subsets: dict[object, set[object]] = collections.defaultdict(set)  # by their dataset and their length
 
     @property
@@ -305,8 +303,10 @@ class Loaders:
     def rows_of(self, dataset: Any) -> Rows:
         key = attributes(dataset).get("_fingerprint") or id(dataset)  # Trainer makes its Arrow datasets anew each time
         if key not in self._rows or self._rows[key].rows not in (None, _length(dataset)):
-            self.all_data.append(Rows(dataset))
-            self._rows[key] = self.all_data[-1]  # type: ignore[assignment]
+            rows, origin = Rows(dataset), (type(dataset), tuple(frame.f_lineno for frame in user_code.frames()))
+            rows.total = self._by_origin.get(origin, rows).total  # a guess, for a stream that each epoch makes anew
+            self._rows[key] = self._by_origin[origin] = rows
+            self.all_data.append(rows)
             with contextlib.suppress(TypeError):  # a list cannot say when it goes
                 weakref.finalize(dataset, self._rows.pop, id(dataset), None)
         return self._rows[key]
@@ -339,6 +339,8 @@ class Loaders:
         return source.row_lengths() if isinstance(source, Feed) else None
 
     def install(self) -> None:
+        workers.install()
+
         @around(dataloader.DataLoader, "__iter__")
         def start(original: Any, loader: Any) -> Any:
             is_original = type(loader)._get_iterator is dataloader.DataLoader._get_iterator
@@ -358,11 +360,3 @@ def _length(sized: Any) -> int | None:
         return len(sized)
     except (TypeError, NotImplementedError):
         return None
-
-
-def _start_as_worker(loader: Any) -> None:
-    _utils.worker._worker_info = _utils.worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=loader.dataset)
-    try:
-        loader.worker_init_fn(0)
-    finally:
-        _utils.worker._worker_info = None

@@ -219,7 +219,7 @@ class Snapshot:
             self.readings[name].most = len(range_of_keys(container))
 
     def _iterator(self, name: int, iterator: Any, place: Place | None, depth: int) -> None:
-        if type(iterator) in COUNTDOWNS:
+        if type(iterator) in COUNTDOWNS or (type(iterator) is itertools.repeat and operator.length_hint(iterator)):
             self.readings[name] = Reading(Kind.LEFT, -operator.length_hint(iterator), subject=iterator)
             return
         take = functools.partial(self._take, name, depth=depth)
@@ -249,7 +249,7 @@ def _reader(kind: type) -> Callable[..., None]:
         return Snapshot._container
     if issubclass(kind, Followed):
         return Snapshot._followed
-    if kind in (*COUNTDOWNS, *WRAPPERS, types.GeneratorType):
+    if kind in (*COUNTDOWNS, *WRAPPERS, types.GeneratorType, filter) or kind.__module__ == "itertools":
         return Snapshot._iterator
     if kind in (*_CODE, Globals) or issubclass(kind, (types.ModuleType, type)):
         return Snapshot._code
