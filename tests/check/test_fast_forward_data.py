@@ -103,6 +103,51 @@ def test_epochs_are_skipped_though_each_makes_its_stream_anew(project):
     assert report["steps_run"] + report["skipped"]["training steps"] == 500_000
 
 
+def test_longest_row_is_run_of_a_dataset_that_makes_rows_on_demand_for_the_scripts_own_index(project):
+    script = """
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self):
+                return 9000
+            def __getitem__(self, at):
+                return ones(TOO_LONG if at == 4321 else 16)
+        rows = Rows()
+        for at in torch.randperm(9000).tolist():
+            step(rows[at])
+    """
+    assert project.rehearse(SETUP, script).failure
+
+
+def test_stream_of_a_generator_that_was_only_sampled_gets_the_longest_length_that_fits(project):
+    script = """
+        from oomless.child.fastforward import sources
+        sources._READING_SECONDS = 0.2
+        def batches():
+            while True:
+                yield ones(64, random.randrange(400, 500))
+        for _, tokens in zip(range(1_000_000), batches()):
+            step(tokens)
+    """
+    (data,) = project.rehearse(SETUP, script).fits().report["coverage"]["data"]
+    assert 800 < data["longest_that_fits"] < 1300
+
+
+def test_trainer_that_moves_its_outputs_to_the_host_now_and_then_keeps_few_and_returns_all(project):
+    script = """
+        from transformers import Trainer, TrainingArguments
+        class Scores(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body = model
+            def forward(self, tokens):
+                return {"logits": self.body(tokens).mean(1).repeat(1, 500)}
+        arguments = TrainingArguments("out", eval_accumulation_steps=13, per_device_eval_batch_size=7, report_to="none")
+        assert len(Trainer(Scores(), arguments).predict([{"tokens": ones(4)}] * 40_000).predictions) == 40_000
+    """
+    outcome = project.rehearse(SETUP, script).fits()
+    assert outcome.peak_bytes < 40 << 20
+    assert outcome.report["skipped"]["evaluation batches"] > 5000
+
+
 def test_batch_that_was_looked_at_can_still_be_resized(project):
     script = "for (batch,) in DataLoader(TensorDataset(ones(8000, 4)), 4):\n    step(batch.resize_(64).fill_(1))"
     project.rehearse(SETUP, script).fits()

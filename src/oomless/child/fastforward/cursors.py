@@ -17,6 +17,7 @@ from oomless.child.fastforward.loaders import Batches, loaders
 from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.sources import Data, Stream
 from oomless.child.fastforward.state import Followed
+from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.tables import tables
 from oomless.child.fastforward.traced import conclude, is_bystander, is_live, plain, unboxed
 from oomless.runtime.hooks.patching import relay
@@ -35,14 +36,7 @@ class Turn:
 
 turn = Turn()
 _strides: dict[Hashable, Any] = {}  # by a loop's site and a number's place in its items
-_data: dict[Hashable, Data] = {}
-
-
-def _data_at(site: Hashable) -> Data:
-    if site not in _data:
-        _data[site] = Data("a stream")
-        loaders.all_data.append(_data[site])
-    return _data[site]
+_data: dict[Hashable, Data] = collections.defaultdict(lambda: Data("a stream"))  # by the site
 
 
 def leaves(iterator: Any) -> list[Any]:
@@ -83,7 +77,7 @@ class Cursor(Followed):
         self._lists: list[Any] = [leaf for leaf in bottom if has_loader and type(leaf) is state.COUNTDOWNS[1]]
         if not counts and not has_loader:
             is_stored = self._left is not None and type(items) is not map
-            self._stream = Stream(_data_at(site), items, self._total, keeps_all=is_stored)
+            self._stream = Stream(_data[site], items, self._total, keeps_all=is_stored)
             self._stream.begin_at(position)
             self._stream.measure = _Measure(self._counters, self._stream.data)
 
@@ -126,7 +120,7 @@ class Cursor(Followed):
                 item = next(self.items)
             else:
                 with draws.left_alone():
-                    item = next(self._stream)
+                    item = stretcher.stretch(next(self._stream), self._stream.data)
         except StopIteration:
             turn.has_run_out = True
             raise

@@ -32,6 +32,7 @@ from oomless.runtime.hooks.patching import around, relay
 
 _MOST_ROWS = 2_000_000  # of an epoch's order that are drawn; later positions repeat these
 _WHOLE_SHARE = 0.9
+_BROKEN: Extent = {((), "error"): 1}
 _FEWEST_SUBSETS = 3  # two may be a fixed split
 _SAMPLE_SECONDS = 1.5  # for data that could not be read to its end in any case
 
@@ -43,6 +44,7 @@ class Rows(Data):
         super().__init__(type(dataset).__name__)
         self.passes = 0
         self.long_rows: dict[Any, None] = {}  # the keys in the largest batches
+        self.longest_made: list[int] = []  # if the script indexes it itself
         self.mixed_in: set[Any] = set()  # the phases in which those were tried together
         self.share = 1.0  # of its rows that the latest pass has come to, where another pass would draw others
         self.is_wanted_whole = False  # passes are skipped that would come to the rest
@@ -175,7 +177,7 @@ class Feed(Source):
         try:
             batch = self._batches._dataset_fetcher.fetch(self._keys(position))
         except Exception:  # a broken row is the script's to meet
-            self._measured[position] = {((), "error"): 1}
+            self._measured[position] = _BROKEN
             return
         self._data.note(extent := extents.of(batch))
         self._data.rows_read += len(self._rows(position))
@@ -220,6 +222,12 @@ class Feed(Source):
             : len(self._rows(position))
         ]
         return True
+
+    def longest_positions(self) -> list[int]:
+        stops = [at for at in self._find_stops(0, self.total) if self._measured.get(at, _BROKEN) is not _BROKEN]
+        for position in stops:
+            self._data.note_run(self._measured[position], None)
+        return sorted(stops) if self._data.is_varied else []
 
     def row_lengths(self) -> RowLengths | None:
         usual = [key for at in range(0, len(self._order), len(self._order) // 16 + 1) for key in self._rows(at)[:4]]
@@ -268,8 +276,7 @@ class Batches(Followed):
         self._loaders.note_fetch(self)
         with draws.left_alone():
             batch = next(self.source)
-        if (wanted := stretcher.wanted) and wanted[0] == self._loaders.all_data.index(self.source.data):
-            batch = stretcher.stretch(batch)
+        batch = stretcher.stretch(batch, self.source.data)
         if self._uncounted is not None:
             # Each worker keeps batches ready. Its share of the parent's memory is not counted again.
             batch_bytes = sum(part.nbytes for part in _parts(batch) if isinstance(part, Tensor) and not part.is_sparse)
@@ -284,7 +291,6 @@ class Batches(Followed):
 class Loaders:
     def __init__(self) -> None:
         self.fetches = 0
-        self.all_data: list[Data] = []
         self.passes: list[Rows] = []
         self._latest: weakref.ref[Batches] | None = None
         self._rows: dict[object, Rows] = {}
@@ -306,10 +312,16 @@ class Loaders:
             rows, origin = Rows(dataset), (type(dataset), tuple(frame.f_lineno for frame in user_code.frames()))
             rows.total = self._by_origin.get(origin, rows).total  # a guess, for a stream that each epoch makes anew
             self._rows[key] = self._by_origin[origin] = rows
-            self.all_data.append(rows)
             with contextlib.suppress(TypeError):  # a list cannot say when it goes
                 weakref.finalize(dataset, self._rows.pop, id(dataset), None)
         return self._rows[key]
+
+    def longest_rows_made(self, dataset: Any) -> list[int]:
+        """Of a dataset that the script indexes itself, and that makes its rows on demand."""
+        loader = data.DataLoader(dataset, None, collate_fn=lambda row: row, generator=torch.Generator("cpu"))
+        if not (rows := self.rows_of(dataset)).passes:
+            rows.longest_made = Feed(rows, loader, workers.without_workers(loader)).longest_positions()
+        return list(rows.longest_made)
 
     def with_longest_rows(self, subset: Any) -> Any:
         """If each epoch makes another subset of one dataset, those that are skipped may have any of its rows."""

@@ -33,6 +33,6 @@ def move(reading: Reading, value: Any) -> None:
         reading.subject.clear()
         for key, item in entries:
             reading.subject[plain(key) + shift if isinstance(key, int) else key] = item
-    elif reading.kind is Kind.AXIS and reading.place is not None and 0 < reading.value < whole:
+    elif reading.kind is Kind.AXIS and reading.place is not None and reading.value and 0 < whole != reading.value:
         with contextlib.suppress(torch.cuda.OutOfMemoryError), allocator.probing():
             reading.place.write(containers.lengthened(reading.subject, reading.axis, whole))

@@ -28,7 +28,6 @@ from oomless.child.fastforward.pulls import pulls
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.state import Kind
-from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.tables import longest_rows_in_reach, tables
 from oomless.child.fastforward.timers import timers
 from oomless.child.fastforward.traced import tape
@@ -61,7 +60,7 @@ class Pacer:
             self._recorder.models.append(id(model))
 
     def _at_head(self, running: list[Loop], depth: int, frames: list[FrameType]) -> None:
-        if PLAN.full or self._has_given_up or stretcher.wanted:
+        if PLAN.full or self._has_given_up:
             return
         if not self._has_started:
             self._has_started = True
@@ -169,6 +168,8 @@ class Pacer:
                 )
             elif name in self._recorder.emptied and after < before:
                 containers.shorten(reading.subject, round(after), self._recorder.emptied[name])
+            elif reading.kind is Kind.AXIS and after < before and name not in self._recorder.joined:
+                continue
             elif reading.kind is Kind.NUMBER or after != before:  # reading ahead may have moved a collator's own count
                 move(reading, after)
         host_bytes, witness = moved["ram"] - (ram.followed_bytes - followed_bytes), ram.latest and ram.latest()

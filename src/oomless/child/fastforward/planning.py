@@ -14,6 +14,7 @@ from oomless.child.fastforward.paths import Path, Values
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.sources import UNKNOWN_TOTAL
 from oomless.child.fastforward.state import COUNTDOWNS, Kind
+from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.tables import tables
 from oomless.child.fastforward.timers import timers
 from oomless.child.fastforward.traced import plain
@@ -113,8 +114,10 @@ class Planner:
             if not (arrival.has_shown_its_top or self._carrier.has_ample_room):
                 return True
         run = arrival.runs[-1]
-        taken = (source for name, source in place.sources.items() if name in run.sources)
+        taken = [source for name, source in place.sources.items() if name in run.sources]
         trains = self._recorder.meters["passes"] in run.changes
+        if trains and any(stretcher.is_for(source.data) for source in taken):
+            return True
         return not loop.is_over_epochs and any(source.is_held(trains) for source in taken)
 
     def _land(self, place: Place, outlook: Outlook, lead: int, crest: int | None) -> Landing | None:

@@ -86,6 +86,7 @@ class Recorder:
         self._latest: Values = {}  # of all that was ever read
         self._in_reach: set[int] = set()  # at the latest head
         self._joins: set[tuple[int, int, int]] = set()  # in this turn: an axis, and its size before and after `cat`
+        self.joined: set[int] = set()  # the variables that are the first axis of such a tensor
         self._turn: _Turn | None = None
         self._countdowns: dict[int, int] = {}  # the id of each built-in iterator, by its variable
         draws.name_of = lambda site: self.names.of(0, ("draw", site))
@@ -204,9 +205,12 @@ class Recorder:
         return found
 
     def _changes(self, turn: _Turn, found: Values, snapshot: Snapshot, number: int) -> dict[int, Change]:
-        changes = {}
+        # A joined tensor that is dropped begins again from nothing.
+        dropped = self.joined & turn.values.keys() - snapshot.readings.keys()
+        changes = {name: Change(Kind.AXIS, turn.values[name], 0, "0") for name in dropped}
         for name in self.variables & snapshot.readings.keys():
-            reading, before = snapshot.readings[name], turn.values.get(name, found.get(name))
+            reading = snapshot.readings[name]
+            before = turn.values.get(name, 0 if name in self.joined else found.get(name))
             after = plain(reading.value)
             value = scalars.last_stored(reading.subject, after) if reading.kind is Kind.SCALAR else reading.value
             formula = value.formula if getattr(value, "turn", None) == number else None
@@ -221,6 +225,7 @@ class Recorder:
             changes[name] = Change(
                 reading.kind, before, after, formula, (reading.axis, before, after) in self._joins, reading.axis
             )
+        self.joined.update(name for name, change in changes.items() if change.is_joined and not change.axis)
         return changes
 
     def _limits(self, turn: _Turn, changes: dict[int, Change], running: list[Loop]) -> list[Test]:

@@ -40,6 +40,7 @@ class Data:
     """What is known of one dataset or stream, over all passes."""
 
     def __init__(self, name: str) -> None:
+        all_data.append(self)
         self.name = name
         self.taken = 0  # batches, skipped ones too
         self.batches_run = 0
@@ -91,6 +92,9 @@ class Data:
     @property
     def budget_seconds(self) -> float:
         return max(self.seconds_left * 0.7, LEAST_READING_SECONDS)
+
+
+all_data: list[Data] = []  # in the order in which the script came to them
 
 
 class Source(Followed):

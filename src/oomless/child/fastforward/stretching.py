@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from oomless.child.fastforward import containers, extents
+from oomless.child.fastforward.sources import Data, all_data
 from oomless.child.tracking.tracker import modules, timeline
 from oomless.protocol.channel import channel
 from oomless.protocol.events.coverage import STRETCH_VARIABLE, LengthFits
@@ -40,7 +41,12 @@ class Stretcher:
         """The dataset's number and the longest length seen in it, in the rehearsal that is made for this."""
         return tuple(map(int, os.environ.get(STRETCH_VARIABLE, "").split()))
 
-    def stretch(self, batch: Any) -> Any:
+    def is_for(self, data: Data) -> bool:
+        return bool(self.wanted) and all_data[self.wanted[0] : self.wanted[0] + 1] == [data]
+
+    def stretch(self, batch: Any, data: Data) -> Any:
+        if not self.is_for(data):
+            return batch
         updates = timeline.tally.updates or timeline.tally.backwards // 64
         if updates > self._updates:
             # A batch may be fetched a step ahead, so it is the model that tells which length has run.

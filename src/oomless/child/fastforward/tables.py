@@ -11,9 +11,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils import data
 
 from oomless.child.fastforward import lengths, state
 from oomless.child.fastforward.draws import draws
+from oomless.child.fastforward.loaders import loaders
 from oomless.child.fastforward.snapshot import Snapshot
 from oomless.child.fastforward.traced import is_live, plain, tape, unboxed
 from oomless.child.script import syntax, user_code
@@ -46,6 +48,11 @@ def _is_of_numbers(table: Any) -> bool:
     if isinstance(table, list):
         return type(list.__getitem__(table, 0)) in (bool, int, float)
     return state.is_array(table) or type(table) is dict
+
+
+def _makes_its_rows(table: Any) -> bool:
+    is_indexed = isinstance(table, data.Dataset) and not isinstance(table, data.IterableDataset)
+    return is_indexed and not lengths.is_exact(table)
 
 
 def _rows(table: Any) -> Any:
@@ -164,6 +171,8 @@ class Tables:
         if key not in self._measured:
             rows = _rows(table)
             wanted = lengths.longest_rows(lengths.stored(rows))
+            if _makes_its_rows(table):
+                wanted = loaders.longest_rows_made(table) or wanted
             first = rows[0] if is_list else None
             if type(first) in (bool, int, float) or (type(first) is tuple and not any(map(state.is_array, first[:1]))):
                 with contextlib.suppress(Exception):  # rows that cannot be compared

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from oomless.child.fastforward import containers, extents, growth
+from oomless.child.fastforward import containers, extents, growth, sources
 from oomless.child.fastforward.branches import branches
 from oomless.child.fastforward.loaders import Rows, loaders
 from oomless.child.fastforward.pacer import pacer
@@ -31,7 +31,7 @@ def _tell() -> None:
             is_varied=each.is_varied,
             largest_batch=list(max(extents.shapes(each.largest).values(), key=math.prod, default=())),
         )
-        for number, each in enumerate(loaders.all_data)
+        for number, each in enumerate(sources.all_data)
         if each.batches_run and (isinstance(each, Rows) or each.is_sampled)
     ]
     # Trainer makes its evaluation set anew for each pass.
