@@ -509,7 +509,7 @@ LATE_CHANGES = {
             for _ in range(3):
                 time.sleep(600)
                 ticks.append(1)
-        ticks, seen = [], 0
+        ticks = []
         threading.Thread(target=tick, daemon=True).start()
         for _ in range(2_000_000):
             step(TOO_LONG if len(ticks) == 2 else 16)

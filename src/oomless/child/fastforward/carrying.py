@@ -64,12 +64,14 @@ def shares_of_latest(place: Place, landing: Landing) -> list[float]:
     return [size / elements for size in place.notes.proportion.sizes] if elements else []
 
 
-def _may_have_a_trend(place: Place, landing: Landing) -> bool:
-    """Return whether the size of a step may follow a counter, or data in a way that has not been found."""
-    if _step_bytes_by_data(place, landing):
-        return False
+def _may_vary(place: Place) -> bool:
     is_varied = any(run.quantities or run.is_data_varied for run in place.arrival.runs)
     return is_varied or place.arrival.is_drifting or bool(place.notes.lookups.rows)
+
+
+def _may_have_a_trend(place: Place, landing: Landing) -> bool:
+    """Return whether the size of a step may follow a counter, or data in a way that has not been found."""
+    return _may_vary(place) and not _step_bytes_by_data(place, landing)
 
 
 class Carrier:
@@ -219,7 +221,7 @@ class Carrier:
         if step_bytes := _step_bytes_by_data(place, landing):
             return step_bytes * landing.iterations / self._blocks(place, landing) / block_bytes
         slope = place.notes.trend.slope(place.notes.lookups.position, block_bytes)
-        rise = slope * min(landing.iterations, most) / 2 if _may_have_a_trend(place, landing) else 0.0
+        rise = slope * min(landing.iterations, most) / 2 if _may_vary(place) else 0.0
         return max(1 + rise / block_bytes, 0.5)
 
     def _blocks(self, place: Place, landing: Landing) -> float:

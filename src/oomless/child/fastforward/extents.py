@@ -114,7 +114,7 @@ def _held_in(value: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _has_length(row: Any) -> bool:
-    return type(row) in (list, str) or (state.is_array(row) and bool(row.ndim) and not getattr(row, "is_nested", False))
+    return type(row) in (list, str) or _is_array(row)
 
 
 def _is_row(items: Any) -> bool:

@@ -138,16 +138,16 @@ def heaviest(sizes: Tensor, batches: list[Any]) -> list[int]:
     def reduce(how: str) -> Tensor:
         return rows.new_zeros(len(counts), rows.shape[1]).scatter_reduce(0, batch_of_row, rows, how, include_self=False)
 
-    longest = reduce("amax").double()
+    longest, joined = reduce("amax").double(), reduce("sum")
     padded, is_padded = longest.sum(dim=1) * counts, (reduce("amin") < longest).any(dim=1)
     costs = [
         padded,
         padded * is_padded,
         padded * ~is_padded,
         longest.square().sum(dim=1) * counts,
-        reduce("sum").sum(1),
+        joined.sum(1),
     ]
-    costs += reduce("sum").unbind(dim=1)
+    costs += joined.unbind(dim=1)
     costs += (_with_thresholds(longest) * counts[:, None]).unbind(dim=1)
     costs += _with_thresholds(longest * counts[:, None]).unbind(dim=1)
     return list(dict.fromkeys(int(at) for cost in costs for at in cost.topk(min(2, len(cost))).indices))

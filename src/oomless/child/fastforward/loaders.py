@@ -318,8 +318,8 @@ class Loaders:
 
     def longest_rows_made(self, dataset: Any) -> list[int]:
         """Of a dataset that the script indexes itself, and that makes its rows on demand."""
-        loader = data.DataLoader(dataset, None, collate_fn=lambda row: row, generator=torch.Generator("cpu"))
         if not (rows := self.rows_of(dataset)).passes:
+            loader = data.DataLoader(dataset, None, collate_fn=lambda row: row, generator=torch.Generator("cpu"))
             rows.longest_made = Feed(rows, loader, workers.without_workers(loader)).longest_positions()
         return list(rows.longest_made)
 

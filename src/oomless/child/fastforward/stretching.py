@@ -42,7 +42,7 @@ class Stretcher:
         return tuple(map(int, os.environ.get(STRETCH_VARIABLE, "").split()))
 
     def is_for(self, data: Data) -> bool:
-        return bool(self.wanted) and all_data[self.wanted[0] : self.wanted[0] + 1] == [data]
+        return bool(wanted := self.wanted) and all_data[wanted[0] : wanted[0] + 1] == [data]
 
     def stretch(self, batch: Any, data: Data) -> Any:
         if not self.is_for(data):

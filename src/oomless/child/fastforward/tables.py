@@ -170,9 +170,8 @@ class Tables:
         key = (id(table) if is_list else hash((type(table), str(state.attributes(table).get("_name")))), size)
         if key not in self._measured:
             rows = _rows(table)
-            wanted = lengths.longest_rows(lengths.stored(rows))
-            if _makes_its_rows(table):
-                wanted = loaders.longest_rows_made(table) or wanted
+            made = loaders.longest_rows_made(table) if _makes_its_rows(table) else []
+            wanted = made or lengths.longest_rows(lengths.stored(rows))
             first = rows[0] if is_list else None
             if type(first) in (bool, int, float) or (type(first) is tuple and not any(map(state.is_array, first[:1]))):
                 with contextlib.suppress(Exception):  # rows that cannot be compared
