@@ -238,7 +238,7 @@ class Recorder:
                 tests.append(Test(name, f"(v[{name}] < {-change.stride})", before < -change.stride))
                 tests.append(Test((name, "left"), f"(v[{name}] <= {-change.stride})", True))
             elif before == 0 and (change is not None or (cursors.turn.has_run_out and not _drives(iterator, running))):
-                tests.append(Test((name, "end"), f"(v[{name}] == 0)", True))
+                tests.append(Test((name, "left"), f"(v[{name}] < 0)", False))
         return tests
 
     def values(self, snapshot: Snapshot) -> Values:
