@@ -732,6 +732,7 @@ UNFOLLOWED = """
     for _ in range(10_000):
         state.update(b"x")
         byte = state.digest()[0]
+        step()
         step({})
 """
 

@@ -1,5 +1,7 @@
 """The fast-forward where the data decides: which batch needs most, and how much the steps keep."""
 
+import textwrap
+
 import pytest
 
 SETUP = """
@@ -288,3 +290,82 @@ def test_epochs_that_slice_one_iterator_reach_its_rows_and_no_more(project, sour
     outcome = project.rehearse(SETUP, SOURCE, script)
     assert outcome.verdict == verdict
     assert outcome.report["steps_run"] < 100
+
+
+BATCHES = {
+    "a loader": "DataLoader(rows)",
+    "a generator": "(ones(length) for length in lengths)",
+}
+HOLDERS = {
+    "one graph": """
+        held.append(model(tokens.cuda()).mean())
+        if len(held) == 16:
+            sum(held).backward()
+            held.clear()
+    """,
+    "a bank": """
+        step(tokens)
+        held.append(model[:2](tokens.cuda()).detach())
+        del held[:-32]
+    """,
+}
+
+
+@pytest.mark.parametrize("batches", BATCHES)
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize(("count", "verdict"), [(40, "out_of_memory"), (4, "fits")])
+def test_run_of_long_batches_that_is_held_together_is_run(project, batches, holder, count, verdict):
+    script = f"""
+        lengths = [16] * 500 + [12_000] + [16] * 1500 + [10_000] * {count} + [16] * 1000
+        rows, held = list(map(ones, lengths)), []
+    """
+    body = textwrap.indent(textwrap.dedent(HOLDERS[holder]), "    ")
+    assert project.rehearse(SETUP, script, f"for tokens in {BATCHES[batches]}:{body}").verdict == verdict
+
+
+def test_run_of_long_rows_that_the_script_indexes_and_holds_together_is_run(project):
+    script = """
+        rows, total = list(map(ones, [16] * 500 + [12_000] + [16] * 1500 + [10_000] * 40 + [16] * 1000)), 0
+        for at in range(len(rows)):
+            total = total + model(rows[at].cuda()).mean()
+            if at % 16 == 15:
+                total.backward()
+                total = 0
+    """
+    assert project.rehearse(SETUP, script).failure
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens"), [("'a ' * TOO_LONG", "len(text.split())"), ("'語' * 70_000", "len(text.encode())")]
+)
+def test_text_with_most_tokens_is_run_though_another_has_more_characters(project, text, tokens):
+    script = f"""
+        texts = ["a few words"] * 3000
+        texts[1000], texts[2000] = "a" * (len({text}) + 1), {text}
+        for at in range(len(texts)):
+            text = texts[at]
+            step(ones({tokens}))
+    """
+    assert project.rehearse(SETUP, script).failure["step"] == 2001
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        "pandas.read_csv('rows.csv', chunksize=16)",
+        "map(pyarrow.Table.from_pandas, pandas.read_csv('rows.csv', chunksize=16))",
+    ],
+)
+def test_long_text_in_a_chunk_of_a_table_is_found(project, chunks):
+    script = f"""
+        import pandas, pyarrow
+        pandas.DataFrame({{"text": ["a" * (TOO_LONG if at == 4321 else 16) for at in range(6400)]}}).to_csv("rows.csv")
+        for chunk in {chunks}:
+            step(ones(max(len(str(text)) for text in chunk["text"])))
+    """
+    assert project.rehearse(SETUP, script).failure["step"] == 271
+
+
+def test_model_that_each_step_slices_anew_does_not_stop_the_skipping(project):
+    script = "for _ in range(100_000):\n    model[:2](ones(16).cuda()).mean().backward()\n    optimizer.step()"
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 100

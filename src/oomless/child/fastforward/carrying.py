@@ -3,19 +3,19 @@
 import collections
 import gc
 import math
-import statistics
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from oomless.child.fastforward import containers, extents, garbage, growth
+from oomless.child.fastforward import containers, garbage, growth
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Landing
+from oomless.child.fastforward.holding import Cycles, Held
+from oomless.child.fastforward.kept_sizes import KeptSizes, latest_elements
 from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.notes import Notes, Place
 from oomless.child.fastforward.paths import Path
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.snapshot import Snapshot
-from oomless.child.fastforward.sources import Source
 from oomless.child.fastforward.state import Kind
 from oomless.child.tracking.tracker import allocator, timeline
 
@@ -26,8 +26,8 @@ _JOINING_LAUNCHES = 150_000
 _HEAD_LAUNCHES = 300  # what the least of steps costs, with all that is done at its head
 
 _AMPLE_STEPS = 10
-_TREND_SHARE = 0.01  # of the card, that one jump may take on trust
-_ALIKE, _MOST_UNCLEAR_TURNS, _MOST_TRIES = 0.1, 200, 2
+_MOST_TRIES = 2
+_LEAST_HELD_BYTES = 4096  # for each step; less is a loss or a score
 
 
 @dataclass
@@ -41,39 +41,6 @@ class Debt:
     leak: growth.Leak | None
 
 
-def _feeding(arrival: Path | None, snapshot: Snapshot) -> Source | None:
-    """Return the data from which that path has taken its step's batch."""
-    taken = [snapshot.followed.get(name) for name in (arrival.runs[-1].sources if arrival else ())]
-    sources = [each for each in taken if isinstance(each, Source)]
-    return max(sources, key=lambda source: extents.elements(source.data.latest), default=None)
-
-
-def _mean_elements(place: Place, landing: Landing) -> float:
-    source = _feeding(place.arrival, place.snapshot)
-    return statistics.fmean((source and source.elements_ahead(landing.iterations).values()) or [0])
-
-
-def _step_bytes_by_data(place: Place, landing: Landing) -> float | None:
-    """Return what each step before the landing keeps, if the sizes of their batches tell."""
-    return place.notes.proportion.bytes_for(elements) if (elements := _mean_elements(place, landing)) else None
-
-
-def shares_of_latest(place: Place, landing: Landing) -> list[float]:
-    """Return the size of each of the latest batches, as a share of the mean of those before the landing."""
-    elements = _mean_elements(place, landing)
-    return [size / elements for size in place.notes.proportion.sizes] if elements else []
-
-
-def _may_vary(place: Place) -> bool:
-    is_varied = any(run.quantities or run.is_data_varied for run in place.arrival.runs)
-    return is_varied or place.arrival.is_drifting or bool(place.notes.lookups.rows)
-
-
-def _may_have_a_trend(place: Place, landing: Landing) -> bool:
-    """Return whether the size of a step may follow a counter, or data in a way that has not been found."""
-    return _may_vary(place) and not _step_bytes_by_data(place, landing)
-
-
 class Carrier:
     def __init__(self, recorder: Recorder, fillers: growth.Fillers) -> None:
         self._recorder, self._fillers = recorder, fillers
@@ -83,6 +50,7 @@ class Carrier:
         self._jump: tuple[Path | None, int] = None, 0  # at the head before: its path, and its length
         self._meter = timeline.new_meter()
         self._peaks: collections.deque[int] = collections.deque(maxlen=4)
+        self._cycles: dict[Hashable, Cycles] = collections.defaultdict(Cycles)  # by the loop's site
         self._leaks: dict[Hashable, growth.Leak] = collections.defaultdict(growth.Leak)  # by the loop's site
 
     def before_snapshot(self, notes: Notes) -> None:
@@ -100,11 +68,12 @@ class Carrier:
                 containers.name_spare_keys(reading.subject)
         (path, count), self._jump = self._jump, (None, 0)
         self.has_renewed = arrival is not None and arrival is path and self.renew_banks(arrival, snapshot, count)
-        source = _feeding(arrival, snapshot) if notes.turn_heads == 1 and self.debt is None else None
-        if source is None:
+        elements = latest_elements(running[depth], arrival, snapshot)
+        if elements is None or notes.turn_heads > 1 or self.debt is not None:
             notes.proportion.sizes.clear()
         else:
-            notes.proportion.note(extents.elements(source.data.latest), allocator.level().requested_bytes)
+            notes.proportion.note(elements, allocator.level().requested_bytes)
+            self._cycles[running[depth].site].note(notes.lookups.position, elements, allocator.level())
         if self.debt is not None and all(self.debt.loop is not outer.token for outer in running[:depth]):
             self._pay(self.debt, snapshot)
         elif notes.leak is not None and self.debt is None:
@@ -119,6 +88,17 @@ class Carrier:
         is_steady = path in path.follows and not (path.runs[-1].is_data_varied or path.runs[-1].draws)
         banks = filter(None, map(snapshot.readings.get, self._recorder.banks if is_steady else ()))
         return sum(containers.renew(bank.subject, steps) for bank in banks) > 0
+
+    def held(self, place: Place) -> Held | None:
+        """Return how the steps hold their latest batches together, if they do."""
+        if not (elements := latest_elements(place.loop, place.arrival, place.snapshot)):
+            return None
+        banks = (each.subject for each in filter(None, map(place.snapshot.readings.get, self._recorder.banks)))
+        found = [Held(len(bank), containers.card_bytes(bank[-1]) / elements) for bank in banks if len(bank) > 1]
+        found += filter(None, [self._cycles[place.loop.site].held])
+        held = max(found, key=lambda each: each.batches * each.element_bytes, default=None)
+        is_notable = held is not None and held.element_bytes * elements > _LEAST_HELD_BYTES
+        return replace(held, room_bytes=self._room_bytes) if held and is_notable else None
 
     @property
     def _room_bytes(self) -> int:
@@ -164,7 +144,8 @@ class Carrier:
             return 0
         if notes.leak is None:
             notes.leak, notes.leak_turn = self._leaks[place.loop.site], place.loop.turns
-        is_stale = self._is_stale(place, far, notes.leak)
+        sizes = KeptSizes(place, far, blocks)
+        is_stale = self._is_stale(place, sizes, notes.leak)
         if notes.leak_phase is None or notes.leak_era != self._recorder.repertoire.era or is_stale:
             notes.leak_phase, notes.leak_era = place.arrival, self._recorder.repertoire.era
             notes.leak.restart()
@@ -178,9 +159,9 @@ class Carrier:
                 notes.leak.restart()
                 self._recorder.repertoire.era += 1
                 return 0
-        if (limit := self._limit_for_sizes(place, far, block_bytes := notes.leak.block_bytes)) == 0:
+        if (limit := sizes.reach(block_bytes := notes.leak.block_bytes)) == 0:
             return 0
-        size_bytes = blocks * block_bytes * notes.leak.spread * self._scale(place, far, block_bytes, limit)
+        size_bytes = blocks * block_bytes * notes.leak.spread * sizes.scale(block_bytes, limit)
         if not growth.is_material(size_bytes):
             return limit
         to_failure = room_bytes * far.iterations / size_bytes
@@ -195,34 +176,12 @@ class Carrier:
             return 0
         return float(min(max(to_failure * 9 // 10, 1), limit))
 
-    def _is_stale(self, place: Place, far: Landing, leak: growth.Leak) -> bool:
+    def _is_stale(self, place: Place, sizes: KeptSizes, leak: growth.Leak) -> bool:
         """It was measured in a step of another size than the latest. Sizes in no order get a few tries."""
         is_unlike = leak.blocks and not math.isclose(place.arrival.runs[-1].work_bytes, leak.work_bytes, rel_tol=0.2)
-        is_stale = bool(is_unlike) and place.notes.leak_tries < _MOST_TRIES and _may_have_a_trend(place, far)
+        is_stale = bool(is_unlike) and place.notes.leak_tries < _MOST_TRIES and sizes.may_have_a_trend
         place.notes.leak_tries += is_stale
         return is_stale
-
-    def _limit_for_sizes(self, place: Place, far: Landing, block_bytes: float) -> float:
-        """Kept blocks may grow with a counter or the batch. A jump goes only as far as it is known how."""
-        notes, source, limit = place.notes, _feeding(place.arrival, place.snapshot), math.inf
-        if _may_have_a_trend(place, far):
-            most_bytes = allocator.free_and_total_bytes()[1] * _TREND_SHARE * far.iterations / self._blocks(place, far)
-            limit = max(notes.trend.reach(notes.lookups.position, block_bytes, most_bytes), notes.shortest_jump + 3)
-        ahead = source.elements_ahead(far.iterations) if source and place.loop.turns < _MOST_UNCLEAR_TURNS else {}
-        if source and ahead and not notes.proportion.covers(statistics.fmean(ahead.values())):
-            now = extents.elements(source.data.latest)
-            unlike = (at for at, size in ahead.items() if not math.isclose(size, now, rel_tol=_ALIKE))
-            if (first := min(unlike, default=math.inf)) < limit:
-                limit = first if first > 3 else 0
-        return limit
-
-    def _scale(self, place: Place, landing: Landing, block_bytes: float, most: float = math.inf) -> float:
-        """Return how large the blocks of the skipped steps are, as a share of the measured ones."""
-        if step_bytes := _step_bytes_by_data(place, landing):
-            return step_bytes * landing.iterations / self._blocks(place, landing) / block_bytes
-        slope = place.notes.trend.slope(place.notes.lookups.position, block_bytes)
-        rise = slope * min(landing.iterations, most) / 2 if _may_vary(place) else 0.0
-        return max(1 + rise / block_bytes, 0.5)
 
     def _blocks(self, place: Place, landing: Landing) -> float:
         name = self._recorder.meters["blocks"]
@@ -236,7 +195,7 @@ class Carrier:
         if (blocks := self._blocks(place, landing)) <= 0:
             return None
         if notes.leak is not None and notes.leak.blocks:
-            scale = self._scale(place, landing, notes.leak.block_bytes)
+            scale = KeptSizes(place, landing, blocks).scale(notes.leak.block_bytes)
             notes.trend.note(notes.lookups.position, notes.leak.block_bytes)
         return Debt(None if place.loop.is_over_epochs else place.loop.token, {}, round(blocks), scale, notes.leak)
 
@@ -255,7 +214,7 @@ class Carrier:
         after = allocator.level()
         left_bytes = size_bytes * share - (after.allocated_bytes - before.allocated_bytes)
         if left_bytes > size_bytes / 200:
-            blocks = round(debt.blocks * share) - (after.blocks - before.blocks)
+            blocks = max(round(debt.blocks * share) - (after.blocks - before.blocks), 0)
             self._fillers.add(int(left_bytes), blocks, debt.leak, shared)
         gap_bytes = size_bytes * share * (debt.leak.spread - 1) - max(
             allocator.level().idle_bytes - before.idle_bytes, 0

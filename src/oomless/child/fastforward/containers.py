@@ -163,6 +163,10 @@ def _tensors_of(item: Any) -> Iterator[Tensor]:
     return tensors_in([item, state.attributes(item)])
 
 
+def card_bytes(item: Any) -> int:
+    return sum(tensor.nbytes for tensor in _tensors_of(item) if tensor.is_cuda)
+
+
 def _bytes_of(item: Any) -> int:
     return sum(tensor.nbytes for tensor in _tensors_of(item))
 

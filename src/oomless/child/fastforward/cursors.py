@@ -23,6 +23,7 @@ from oomless.child.fastforward.traced import conclude, is_bystander, is_live, pl
 from oomless.runtime.hooks.patching import relay
 
 MOST_SETTINGS = 64  # a shorter list without arrays may be one of settings, each of which can differ
+OVER_NAMES = ("dict_", "odict_", "set_iterator")  # iterators, as over the layers of a model or the parts of a batch
 _MOST_VALUES = 8  # of a setting in a longer one, each of which is run
 
 
@@ -65,6 +66,8 @@ class Cursor(Followed):
         self.position = position
         self.items, self._site = items, site
         self._left = items_left(items)
+        if type(items).__name__.startswith(OVER_NAMES) and operator.length_hint(items) > MOST_SETTINGS:
+            self._left = operator.length_hint(items)
         self._total = None if self._left is None else position + self._left
         # By a number's place in the item: its offset, and how often that was wrong.
         self._lines: dict[tuple[int, ...], tuple[Any, int]] = {}

@@ -33,6 +33,7 @@ from oomless.child.fastforward.operands import (
     written,
 )
 from oomless.child.fastforward.scalars import scalars
+from oomless.child.fastforward.stores import is_store, stores
 from oomless.child.fastforward.tables import tables
 from oomless.child.fastforward.thresholds import thresholds
 from oomless.child.fastforward.traced import TracedInt, is_bystander, is_live, is_tracing, plain, tape, unboxed
@@ -86,6 +87,7 @@ class Expressions:
             operands[0] = self._derive(frame, *operands[0].original())
         contents.note(form, value, operands)
         thresholds.note(traced.site_of(frame), form, operands)
+        stores.note(traced.site_of(frame), form, value, operands)
         if form.startswith(("{}[{}]", "{}[({},", "{}[{},")):
             tables.note_index(*operands[:2])
         if type(value) is Tensor and value.numel() == 1 and (call := _CALL_BY_NAME.match(form)):
@@ -101,9 +103,9 @@ class Expressions:
             elif _is_search(value, operands):
                 tape.note(frame, paths.checked(f"({self._formula(form, operands)} is None)"), value is None)
         if key is not None:
-            self._parts[key] = held(
-                scalars.number(value, value), is_attribute=form.startswith("{}.") and "(" not in form
-            )
+            is_attribute = form.startswith("{}.") and "(" not in form
+            is_kept = is_attribute and is_store(value)
+            self._parts[key] = value if is_kept else held(scalars.number(value, value), is_attribute)
         return value
 
     def _catch_up(self) -> None:

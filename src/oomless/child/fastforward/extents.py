@@ -8,7 +8,7 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -27,19 +27,21 @@ _LONGEST_PATH, _LONGEST_NAME = 400, 32
 _MOST_FOLDERS, _MOST_TABLES = 8, 4
 CONTENTS = "contents"  # a size that lies in an array's values
 WITHIN = "within"  # a size once more, to be ranked only with those below the same threshold
-_dictionaries: list[dict[Any, Any]] = []
+# A text's tokens may go with these sooner than with its characters.
+TOKEN_GUESSES: dict[str, Callable[[str], int]] = {
+    "words": lambda text: text.count(" "),
+    "bytes": lambda text: len(text.encode(errors="replace")),
+}
 _columns: list[Any] = []
 
 
 @contextlib.contextmanager
-def looking_up(dictionaries: list[dict[Any, Any]], tables: Iterable[Any]) -> Iterator[None]:
-    """While data is read ahead, whose items may only be keys of these, or the numbers of rows in them."""
-    _dictionaries[:] = dictionaries[:_MOST_TABLES]
+def looking_up(tables: Iterable[Any]) -> Iterator[None]:
+    """While data is read ahead, whose items may only be the numbers of rows in these."""
     _columns[:] = [each for each in tables if is_row_of_whole_numbers(each) and len(each) > _MOST_PARTS][:_MOST_TABLES]
     try:
         yield
     finally:
-        _dictionaries.clear()
         _columns.clear()
 
 
@@ -95,9 +97,11 @@ def _held_in(value: Any) -> Iterable[tuple[Any, Any]]:
             fitting = (each for each in _columns if 0 <= value.min() <= value.max() < len(each))
             return [(id(column), int(column[value.tolist()].max())) for column in fitting]
         is_of_objects = not issubclass(kind, torch.Tensor) and value.dtype == object
-        return [("*", value.ravel()[:_MOST_PARTS].tolist())] if is_of_objects else ()
+        return [("*", [each for each in value.ravel() if type(each) not in (int, float)])] if is_of_objects else ()
     if kind is str:
-        return [(id(table), dict.get(table, value)) for table in _dictionaries]
+        return ()
+    if kind.__module__.startswith("pyarrow") and hasattr(kind, "to_pydict"):
+        return dict(value.to_pydict()).items()
     if kind.__module__.startswith("pandas") and kind.__name__ in ("DataFrame", "Series"):
         return [("values", value.to_numpy())]
     if kind.__module__.startswith("pathlib"):
@@ -150,6 +154,9 @@ def _add_contents(extent: Extent, path: tuple[Any, ...], value: Any) -> None:
         return
     elif type(value) is str and len(value) <= _LONGEST_NAME and syntax.is_named([value]):
         _note_number(extent, ("is", value), 1)
+    elif type(value) is str:
+        for name, measure in TOKEN_GUESSES.items():
+            _note_number(extent, (*path, name), measure(value))
     elif _is_array(value):
         for name, size in contents.sizes(value).items():
             _note_number(extent, (*path, name), size)

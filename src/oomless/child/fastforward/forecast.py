@@ -18,13 +18,14 @@ _WINDOWS = (16_384, 2048, 512, 128, 32, 12)  # of paths, in which a cycle is loo
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 16, 1024  # between two such looks
 _OTHER_DRAWS = 32
 _LAST_ROUNDS = 5  # of a leap, which are taken one by one for the landings among them
-_WORTH_ROUNDS, _LONGEST_LEAP = 32, 1 << 18
+_WORTH_ROUNDS, _LONGEST_LEAP, _MOST_ROUNDS = 32, 1 << 18, 5 << 18
 
 
 @dataclass
 class Landing:
     iterations: int
     values: Values
+    mean_elements: float = 0.0  # of the model's inputs, if the steps were skimmed
 
 
 @dataclass
@@ -70,7 +71,7 @@ class _Program:
         self._amounts = "".join(f"({site!r}, {formula}), " for site, formula in sizes.items() if site not in choices)
         seen = {site: path.seen[site] if path.has_siblings else quantities[site].seen for site in choices}
         self._tests = [*path.conditions, *(f"among({formula}, {seen[site]!r})" for site, formula in choices.items())]
-        self.formulas = _followed(path, live)
+        self.formulas, self.follows = _followed(path, live), path.may_follow
         self._tests += [
             f"({self.formulas[name]}) <= {most!r}" for name, most in bounds.items() if name in self.formulas
         ]
@@ -134,6 +135,7 @@ class Forecast:
         """`arrival` is the path that has just led to `head`. A jump lands only after the same, so in the same phase."""
         self._known, self._quantities, self._head, self._arrival = known, quantities, head, arrival
         self.seconds = math.inf  # for one run; the loop then lands, and another forecast follows
+        self._deadline_seconds = math.inf
         self._blocks = blocks  # the variable that counts those in use on the card
         self._vector: set[int] = set()  # the variables that a leap follows
         self.live = paths.live_names((path for some in known.values() for path in some), quantities)
@@ -150,20 +152,14 @@ class Forecast:
 
     def run(self, start: Values, bounds: Values, most: float = math.inf, steady: bool = False) -> Outlook:
         """Go on for `most` iterations, with no variable above its bound. If `steady`, land with no more blocks."""
-        programs = {
-            head: [_Program(path, self.live, self._quantities, bounds) for path in some]
-            for head, some in self._known.items()
-        }
+        programs, draws = self._programs(bounds), self._draws()
         course = _Course([each for some in programs.values() for each in some])
-        draws = {head: {n: d for p in some for n, d in p.runs[-1].draws.items()} for head, some in self._known.items()}
         values, head, depth = self._idle | start, self._head, self._arrival.ends_turn_of
         outlook, path, taken, pause = Outlook(), self._arrival, 0, _SHORTEST_PAUSE
-        deadline, self._vector = time.process_time() + self.seconds, self.live | bounds.keys()
+        self._deadline_seconds, self._vector = time.process_time() + self.seconds, self.live | bounds.keys()
         most_blocks = start[self._blocks]
         while outlook.covered < most:
-            for name, draw in draws.get(head, {}).items():
-                if name in self.live or name not in values:
-                    values[name] = draw()
+            self._draw(draws.get(head, {}), values)
             program = self._take(programs.get(head, []), values, outlook, path)
             if program is None or program.path.depth <= depth:
                 outlook.is_at_end = program is not None
@@ -186,7 +182,7 @@ class Forecast:
                 outlook.landings.append(Landing(outlook.covered, dict(values)))
             course.text += course.letters[program]
             if (taken := taken + 1) >= pause:
-                if time.process_time() > deadline:
+                if time.process_time() > self._deadline_seconds:
                     break
                 taken, pause = 0, min(pause + pause // 8, _LONGEST_PAUSE)
                 for cycle in course.cycles():
@@ -195,6 +191,34 @@ class Forecast:
                         pause = _SHORTEST_PAUSE
                         break
         return outlook
+
+    def turns(self, start: Values) -> Iterator[Values]:
+        """Yield the variables after each iteration that is covered."""
+        programs, draws = self._programs({}), self._draws()
+        values, path, depth = self._idle | start, self._arrival, self._arrival.ends_turn_of
+        head, outlook = self._head, Outlook()
+        while True:
+            self._draw(draws.get(head, {}), values)
+            program = self._take(programs.get(head, []), values, outlook, path)
+            if program is None or program.path.depth <= depth:
+                return
+            path, head = program.path, program.path.target
+            if path.ends_turn_of == depth:
+                yield dict(values)
+
+    def _programs(self, bounds: Values) -> dict[Hashable, list[_Program]]:
+        return {
+            head: [_Program(path, self.live, self._quantities, bounds) for path in some]
+            for head, some in self._known.items()
+        }
+
+    def _draws(self) -> dict[Hashable, dict[int, Any]]:
+        return {head: {n: d for p in some for n, d in p.runs[-1].draws.items()} for head, some in self._known.items()}
+
+    def _draw(self, draws: dict[int, Any], values: Values) -> None:
+        for name, draw in draws.items():
+            if name in self.live or name not in values:
+                values[name] = draw()
 
     def _is_stopped_by_draws(
         self, programs: list[_Program], values: Values, draws: dict[int, Any], after: Path
@@ -205,7 +229,7 @@ class Forecast:
 
     def _take(self, programs: list[_Program], values: Values, outlook: Outlook, after: Path) -> _Program | None:
         for program in programs:
-            if program.path.is_ambiguous and after not in program.path.follows:
+            if program.path.is_ambiguous and after not in program.follows:
                 continue
             try:
                 if (amounts := program.step(values)) is None:
@@ -235,15 +259,12 @@ class Forecast:
         turns = sum(program.path.ends_turn_of == self._arrival.ends_turn_of for program in cycle)
         if turns and steady and self._blocks in strides:
             return 0
-        rounds, size = 0, 1024
-        while size <= _LONGEST_LEAP * 8:
-            passed = self._even_rounds(
-                cycle, values, strides, range(rounds, rounds + min(size, _LONGEST_LEAP)), outlook
-            )
-            rounds += passed
-            size = size * 2 if passed == min(size, _LONGEST_LEAP) else 1 << 60
-        rounds = int(min(rounds, (most - outlook.covered) / turns if turns else rounds)) - _LAST_ROUNDS
-        if rounds <= 0:
+        rounds, wanted = 0, int(min((most - outlook.covered) / turns if turns else math.inf, _MOST_ROUNDS))
+        while span := range(rounds, min(rounds + min(rounds + 1024, _LONGEST_LEAP), wanted)):
+            rounds += self._even_rounds(cycle, values, strides, span, outlook)
+            if rounds < span.stop or time.process_time() > self._deadline_seconds:
+                break
+        if (rounds := rounds - _LAST_ROUNDS) <= 0:
             return 0
         values.update({name: values[name] + stride * rounds for name, stride in strides.items()})
         outlook.covered += turns * rounds

@@ -18,8 +18,12 @@ _SNAPSHOTS = 4
 _SEGMENTS = 5
 
 
+def material_bytes() -> float:
+    return _MATERIAL_SHARE * allocator.free_and_total_bytes()[1]
+
+
 def is_material(size_bytes: float) -> bool:
-    return bool(size_bytes > _MATERIAL_SHARE * allocator.free_and_total_bytes()[1])
+    return size_bytes > material_bytes()
 
 
 class Leak:

@@ -1,6 +1,7 @@
 """The sizes of what a dataset stores for each row. They only say which batches to look at first."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -11,9 +12,11 @@ from torch.utils import data
 
 from oomless.child.fastforward import extents, state
 from oomless.child.fastforward.contents import MOST_KINDS, contents
+from oomless.child.fastforward.holding import heaviest_in_a_row
 from oomless.child.fastforward.thresholds import thresholds
 
 _MOST_ROWS = 1_000_000  # that are measured one by one
+_MOST_OF_A_RUN = 128
 _MOST_CONTENT_BYTES = 1 << 28  # of an Arrow column whose values are looked at
 
 
@@ -119,6 +122,8 @@ def _columns(holder: Any, rows: int, depth: int = 3) -> Iterator[Tensor]:
     elif issubclass(kind, (list, tuple)) and len(holder) == rows:
         if 0 < rows <= _MOST_ROWS:
             yield torch.tensor(list(map(_size, holder)), device="cpu")
+        if 0 < rows <= _MOST_ROWS and {*map(type, holder)} == {str}:
+            yield from (torch.tensor(list(map(each, holder)), device="cpu") for each in extents.TOKEN_GUESSES.values())
     elif depth:
         parts = dict.values(holder) if issubclass(kind, dict) else state.fields(holder).values()
         parts = holder if kind is tuple else parts
@@ -126,8 +131,11 @@ def _columns(holder: Any, rows: int, depth: int = 3) -> Iterator[Tensor]:
             yield from _columns(part, rows, depth - 1)
 
 
-def heaviest(sizes: Tensor, batches: list[Any]) -> list[int]:
-    """Return the batches that are largest when padded, when joined, and with a cost that grows as the square."""
+def heaviest(sizes: Tensor, batches: list[Any], held_batches: int) -> list[int]:
+    """Return the batches that are largest when padded, when joined, and with a cost that grows as the square.
+
+    Add some of the heaviest run of those that are held together.
+    """
     try:
         rows = sizes[torch.tensor([int(row) for batch in batches for row in batch], device="cpu")]
     except (TypeError, ValueError, IndexError):  # the keys are not row numbers
@@ -150,4 +158,8 @@ def heaviest(sizes: Tensor, batches: list[Any]) -> list[int]:
     costs += joined.unbind(dim=1)
     costs += (_with_thresholds(longest) * counts[:, None]).unbind(dim=1)
     costs += _with_thresholds(longest * counts[:, None]).unbind(dim=1)
-    return list(dict.fromkeys(int(at) for cost in costs for at in cost.topk(min(2, len(cost))).indices))
+    found = [int(at) for cost in costs for at in cost.topk(min(2, len(cost))).indices]
+    if held_batches:
+        run = range(len(batches))[heaviest_in_a_row(padded, held_batches)[0] :][:held_batches]
+        found += [*run[:: math.ceil(len(run) / _MOST_OF_A_RUN)], run[-1]]
+    return list(dict.fromkeys(found))

@@ -103,6 +103,7 @@ class Feed(Source):
         self._batches, self._dataset, self._is_batched = batches, loader.dataset, loader._auto_collation
         self._shuffler = _shuffler(sampler)
         self._measured: dict[int, Extent] = {}
+        self._sized: dict[int, int] = {}  # their elements
         self._largest: dict[int, Any] = {}  # batches as they were measured: a row may be cropped at random
         self._read_until = 0
         self._mix: list[Any] | None = None  # to be served in place of the next batch
@@ -153,6 +154,11 @@ class Feed(Source):
             maxima.add(position, self._measured[position])
         return maxima.positions or ({first} if self._plans_a_mix(first) else set())
 
+    def _sizes(self) -> dict[int, int]:
+        unsized = self._measured.keys() - self._sized.keys()
+        self._sized |= {at: extents.elements(self._measured[at]) for at in unsized}
+        return self._sized
+
     def _read_ahead(self, first: int, end: int) -> None:
         rows, likely = self._data, [first + at for at in self._likely(first, end)]
         is_known = rows.is_exact or rows.rows_read >= (rows.rows or sources.UNKNOWN_TOTAL)
@@ -189,7 +195,11 @@ class Feed(Source):
         """Return the batches that hold the most rows, the longest stored ones, or those that were longest before."""
         rows, batches = self._data, [self._rows(position) for position in range(first, end)]
         rows.stored = rows.stored or [lengths.stored(self._dataset)]
-        found = [] if rows.stored[0] is None else lengths.heaviest(rows.stored[0], batches)
+        found = (
+            []
+            if rows.stored[0] is None
+            else lengths.heaviest(rows.stored[0], batches, rows.held.batches if rows.held else 0)
+        )
         if rows.is_varied and not rows.is_exact and rows.passes > 1:
             long_rows = set(self._extreme_rows())
             found += [at for at, batch in enumerate(batches) if long_rows and not long_rows.isdisjoint(batch)][:16]

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from oomless.child.fastforward import lockstep, stack
-from oomless.child.fastforward.cursors import MOST_SETTINGS, Cursor, items_left, leaves, turn
+from oomless.child.fastforward.cursors import MOST_SETTINGS, OVER_NAMES, Cursor, items_left, leaves, turn
 from oomless.child.fastforward.sources import UNKNOWN_TOTAL
 from oomless.child.fastforward.traced import is_bystander, plain
 from oomless.child.script import syntax, user_code
@@ -17,7 +17,6 @@ from oomless.runtime.hooks.patching import relay
 
 _FEWEST_LEFT = 3  # a loop with fewer iterations left is only a part of its outer loop's step
 _NOT_STEERED = ("torch.", "oomless.", "transformers.generation", "accelerate.utils.memory")
-_OVER_NAMES = ("dict_", "odict_", "set_iterator")  # loops over the layers of a model, or the parts of a batch
 
 
 class Loop:
@@ -32,6 +31,10 @@ class Loop:
         self.turns = 0  # that were run
         self.updates = timeline.position.updates  # at its latest head
         self.is_over_epochs = False
+        self.call: list[int] = []  # the lines that led to its latest turn's first use, if a step can be cut off there
+        self.reads_a_store = False  # before that
+        self.input_elements = 0  # of that use
+        self.input_rises: set[bool] = set()  # whether they have risen or fallen, each time that they changed
         self.inside: tuple[int, object] = (-1, None)  # of a `while`: where its frame was at the last use, and in what
         self.notes: Any = None  # the steering's
         self.token, self.frame_id, self.meetings = object(), id(frame), lockstep.peers.meetings
@@ -101,19 +104,24 @@ def frames_from(frame: FrameType | None) -> list[FrameType]:
 
 
 class Loops:
-    def __init__(self, at_head: Callable[[list[Loop], int, list[FrameType]], None]) -> None:
+    def __init__(
+        self, at_head: Callable[[list[Loop], int, list[FrameType]], None], is_paused: Callable[[], bool]
+    ) -> None:
         """`at_head` is given the running loops, the depth of the one whose head it is, and the stack."""
-        self._at_head = at_head
+        self._at_head, self._is_paused = at_head, is_paused
 
-    def note_use(self, frame: FrameType) -> None:
-        """Called at each call of a model and each backward pass."""
+    def note_use(self, frame: FrameType, tell: Callable[[list[Loop]], None]) -> None:
+        """Called at each call of a model and each backward pass. `tell` is given the loops before any turns."""
         turn.uses += 1
         frames = frames_from(frame)
         running, turning = self._running(frames, is_use=True)
+        tell(running)
         if turning is not None:
             self._turn(running, running.index(turning), frames)
 
     def begin_turn(self, loop: Loop, frame: FrameType) -> None:
+        if self._is_paused():
+            return
         frames = frames_from(frame)
         running = [*self._running(frames, is_use=False)[0], loop]
         self._turn(running, len(running) - 1, frames)
@@ -165,7 +173,7 @@ class Loops:
         if not is_use or not hasattr(type(items), "__next__"):
             return None
         left = items_left(items)
-        names = (leaf for leaf in leaves(items) if type(leaf).__name__.startswith(_OVER_NAMES))
+        names = (leaf for leaf in leaves(items) if type(leaf).__name__.startswith(OVER_NAMES))
         is_over_names = any(
             operator.length_hint(leaf) < MOST_SETTINGS or not user_code.is_users(frame) for leaf in names
         )

@@ -9,6 +9,7 @@ from typing import Any
 
 from oomless.child.device import driver
 from oomless.child.fastforward import growth
+from oomless.child.fastforward.holding import Held
 from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.paths import Path, Values
 from oomless.child.fastforward.proportions import Proportion, Trend
@@ -42,6 +43,8 @@ class Notes:
     turn_launches: int = 0
     seconds: float = field(default_factory=time.process_time)  # the same
     turn_seconds: float = 0.0
+    backwards: int = 0  # the same, skipped ones too
+    turn_backwards: int = 0
     passes: range = range(0)  # over datasets, in its latest turn
     heads: int = 0  # of this loop and those within, since its latest
     turn_heads: int = 1
@@ -63,6 +66,7 @@ class Place:
     arrival: Path
     snapshot: Snapshot
     values: Values
+    held: Held | None = None
 
     @property
     def sources(self) -> dict[int, Source]:

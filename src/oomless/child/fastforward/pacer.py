@@ -5,19 +5,21 @@ import math
 import time
 import traceback
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 from oomless.child.device import driver, ram
 from oomless.child.fastforward import containers, extents, files, growth, lockstep
-from oomless.child.fastforward.carrying import Carrier, shares_of_latest
+from oomless.child.fastforward.carrying import Carrier
+from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.contents import contents
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.expressions import expressions
 from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.hidden import hidden_counters
+from oomless.child.fastforward.kept_sizes import KeptSizes
 from oomless.child.fastforward.loaders import loaders
 from oomless.child.fastforward.loops import Loop, Loops
 from oomless.child.fastforward.moving import move
@@ -27,6 +29,7 @@ from oomless.child.fastforward.planning import Planner
 from oomless.child.fastforward.pulls import pulls
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.scalars import scalars
+from oomless.child.fastforward.skimming import Skimmer
 from oomless.child.fastforward.state import Kind
 from oomless.child.fastforward.tables import longest_rows_in_reach, tables
 from oomless.child.fastforward.timers import timers
@@ -41,11 +44,13 @@ _STUCK_TURNS = 2000
 
 class Pacer:
     def __init__(self) -> None:
-        self.loops, self.fillers = Loops(self._at_head), growth.Fillers()
+        self.loops, self.fillers = Loops(self._at_head, lambda: self.skimmer.is_under_way), growth.Fillers()
         self._recorder = Recorder(self.fillers)
         self._carrier = Carrier(self._recorder, self.fillers)
         self._planner = Planner(self._recorder, self._carrier)
+        self.skimmer = Skimmer(self._recorder, self._planner, self._end_skim)
         self._joint: set[Hashable] = set()  # loops in which the ranks have met
+        self._skipped_backwards = 0
         self._has_started = self._has_given_up = False
 
     def install(self) -> None:
@@ -54,10 +59,11 @@ class Pacer:
         draws.longest_rows = longest_rows_in_reach
         draws.size_of = lambda option: extents.total(extents.of(option)) or (option if type(option) is int else 0)
 
-    def _note_use(self, frame: FrameType, model: Any) -> None:
-        self.loops.note_use(frame)
-        if tape.turn and model is not None and len(self._recorder.models) < 64:
-            self._recorder.models.append(id(model))
+    def _note_use(self, frame: FrameType, model: Any, inputs: Sequence[Any]) -> None:
+        self.skimmer.at_use(frame, inputs)
+        self.loops.note_use(frame, lambda running: self.skimmer.note_real_use(running, frame, inputs))
+        if tape.turn and model is not None:
+            self._recorder.note_model(model)
 
     def _at_head(self, running: list[Loop], depth: int, frames: list[FrameType]) -> None:
         if PLAN.full or self._has_given_up:
@@ -94,11 +100,14 @@ class Pacer:
         notes.lookups.position += 1
         notes.turn_heads, notes.heads = notes.heads, 0
         notes.turn_launches, notes.launches = driver.launches() - notes.launches, driver.launches()
+        backwards = timeline.tally.backwards + self._skipped_backwards
+        notes.turn_backwards, notes.backwards = backwards - notes.backwards, backwards
         notes.turn_seconds = time.process_time() - notes.seconds
         notes.passes = range(notes.passes.stop if loop.turns > 1 else len(loaders.passes), len(loaders.passes))
         lines = () if loop.cursor else tuple((id(f.f_code), f.f_lineno) for f in frames)
         head = loop.site, lines, tuple(each.cursor and each.cursor.setting for each in running)
         pulls.forget_idle()
+        self.skimmer.at_head()
         self._carrier.before_snapshot(notes)
         snapshot = recorder.snapshot(running, frames)
         arrival = recorder.end_turn(head, running, depth, snapshot, number)
@@ -118,7 +127,9 @@ class Pacer:
             place = Place(
                 loop=loop, notes=notes, depth=depth, head=head, arrival=arrival, snapshot=snapshot, values=values
             )
-            landing = self._planner.plan(place) if may_jump and not self._carrier.has_renewed else None
+            if may_jump and not self._carrier.has_renewed:
+                place.held = self._carrier.held(place)
+                landing = self.skimmer.plan(running, place)
         # Until the ranks have met in a loop, it may be one that this rank runs alone.
         if lockstep.peers.meetings != loop.meetings or loop.site in self._joint:
             self._joint.add(loop.site)
@@ -136,6 +147,9 @@ class Pacer:
         notes.seconds = time.process_time()
         recorder.begin_turn(head, running, snapshot)
 
+    def _end_skim(self, place: Place, landing: Landing) -> None:
+        clock.set(max(self._jump(place, landing), clock.now()), None)
+
     def _say_why_not(self, loop: Loop, arrival: Path | None) -> None:
         changes = arrival.runs[-1].changes if arrival else {}
         names = [
@@ -151,7 +165,7 @@ class Pacer:
         meters = self._recorder.meters
         moved = {key: landing.values[name] - place.values[name] for key, name in meters.items()}
         repeats, followed_bytes, debt = {}, ram.followed_bytes, self._carrier.debt_for(place, landing)
-        shares = shares_of_latest(place, landing)
+        shares = KeptSizes(place, landing, moved["blocks"]).shares_of_latest
         place.notes.proportion.sizes.clear()
         changed = (place.snapshot.readings[n] for n, before in place.values.items() if landing.values[n] != before)
         resized = {id(reading.subject) for reading in changed if reading.kind is Kind.LENGTH}
@@ -177,6 +191,8 @@ class Pacer:
             ram.count(int(host_bytes), witness)
         self._carrier.debt = debt and replace(debt, repeats=repeats)
         place.notes.lookups.position += landing.iterations
+        self._skipped_backwards += round(moved["passes"])
+        place.notes.backwards += round(moved["passes"])
         _count(landing.iterations, round(moved["updates"]), round(moved["passes"]))
         return float(landing.values[meters["clock"]])
 

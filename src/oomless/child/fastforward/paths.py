@@ -256,9 +256,12 @@ class Path:
         """In this pass of its loop than in the last, as with `enumerate(loader, start)`. Other paths have them too."""
         return self.is_of_one_pass and self.runs[-1].loop is not self.runs[-2].loop
 
+    @property
+    def has_a_reason_to_vary(self) -> bool:
+        return any(run.is_data_varied or run.draws or run.quantities for run in self.runs)
+
     def _unexplained_rises(self) -> list[bool]:
-        """Of each change in its size for which neither its data, a draw nor a counter gives a reason."""
-        if any(run.is_data_varied or run.draws or run.quantities for run in self.runs):
+        if self.has_a_reason_to_vary:
             return []
         works = itertools.pairwise(run.work_bytes for run in self.runs)
         return [now > then for then, now in works if not math.isclose(now, then, rel_tol=0.05)]
@@ -276,6 +279,11 @@ class Path:
     def has_shown_its_top(self) -> bool:
         """Sizes that have a limit come back to it."""
         return self._top_runs >= _TOP_RUNS
+
+    @property
+    def may_follow(self) -> set["Path | None"]:
+        """What has followed a loop's usual path may also come in its place, as a log does in an epoch's second step."""
+        return self.follows.union(*(each.follows for each in self.follows if each and each in each.follows))
 
     @property
     def is_disused(self) -> bool:

@@ -8,6 +8,7 @@ from oomless.child.fastforward import extents
 from oomless.child.fastforward.carrying import Carrier
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Forecast, Landing, Outlook
+from oomless.child.fastforward.kept_sizes import feeding
 from oomless.child.fastforward.loaders import loaders
 from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Path, Values
@@ -52,11 +53,13 @@ class Planner:
                 pending += [path.target for path in known[at] if path.depth > place.depth]
         return Forecast(known, recorder.repertoire.quantities, head, place.arrival, recorder.meters["blocks"])
 
-    def plan(self, place: Place) -> Landing | None:
+    def plan(self, place: Place, most_skimmed: int = 0) -> Landing | None:
+        """Steps that are to be skimmed show their data themselves."""
         notes, blocks = place.notes, self._recorder.meters["blocks"]
-        if self._is_held(place):
+        if self._is_held(place) or (not most_skimmed and self._is_held_for_its_sizes(place)):
             return None
         most: float = min(tables.stops(notes.lookups, not place.loop.is_over_epochs), default=math.inf)
+        most = min(most, most_skimmed or math.inf)
         if place.loop.cursor is not None and place.loop.cursor.left is not None:
             most = min(most, place.loop.cursor.left)
         bounds = {
@@ -79,7 +82,9 @@ class Planner:
             draws.force(outlook.draws, 1)
             return None
         far = outlook.landings[-1]
-        if far.values[blocks] > place.values[blocks] and notes.turn_heads == 1:
+        if place.held and (fed := feeding(place.arrival, place.snapshot)):
+            fed.data.held = place.held
+        if far.values[blocks] > place.values[blocks] and notes.turn_heads == 1 and not most_skimmed:
             for source in place.sources.values():
                 source.data.is_summed = True
             self._bound_by_data(place, far, {})
@@ -90,7 +95,7 @@ class Planner:
         if most < outlook.covered or (steady and far.values[blocks] > place.values[blocks]):
             outlook = forecast.run(place.values, bounds, most, steady)
         is_worthwhile = outlook.landings and outlook.landings[-1].iterations >= notes.shortest_jump
-        if is_worthwhile and self._bound_by_data(place, outlook.landings[-1], bounds):
+        if is_worthwhile and not most_skimmed and self._bound_by_data(place, outlook.landings[-1], bounds):
             outlook = forecast.run(place.values, bounds, most, steady)
         landing = self._land(place, outlook, self._lead(place, outlook, forecast, is_growing), crest)
         if landing is not None and (
@@ -109,16 +114,18 @@ class Planner:
             return True
         if loop.cursor is not None and not loop.cursor.is_skippable:
             return True
-        if arrival.is_erratic and not notes.lookups.rows:
-            channel.caveat(f"The steps at {loop.place} differ in size for a reason that was not found.")
-            if not (arrival.has_shown_its_top or self._carrier.has_ample_room):
-                return True
         run = arrival.runs[-1]
         taken = [source for name, source in place.sources.items() if name in run.sources]
         trains = self._recorder.meters["passes"] in run.changes
         if trains and any(stretcher.is_for(source.data) for source in taken):
             return True
         return not loop.is_over_epochs and any(source.is_held(trains) for source in taken)
+
+    def _is_held_for_its_sizes(self, place: Place) -> bool:
+        if not place.arrival.is_erratic or place.notes.lookups.rows:
+            return False
+        channel.caveat(f"The steps at {place.loop.place} differ in size for a reason that was not found.")
+        return not (place.arrival.has_shown_its_top or self._carrier.has_ample_room)
 
     def _land(self, place: Place, outlook: Outlook, lead: int, crest: int | None) -> Landing | None:
         notes = place.notes
@@ -200,9 +207,7 @@ class Planner:
             if count <= 0 or (place.loop.is_over_epochs and count >= plain(source.total)):
                 continue
             source.data.is_of_settings |= place.notes.turn_heads > 1 and count <= far.iterations
-            with extents.looking_up(
-                place.snapshot.dictionaries, place.snapshot.tables.values() if place.loop.is_users else ()
-            ):
+            with extents.looking_up(place.snapshot.tables.values() if place.loop.is_users else ()):
                 skippable = source.skippable(count + 1, phase)
             if skippable <= count:
                 bounds[taken], has_changed = plain(source.taken) + skippable, True

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import statistics
 
 import torch
 
@@ -9,6 +10,10 @@ _LAGS = 3  # a loader may fetch ahead, and a step's variables live until the nex
 _FEWEST_STEPS, _MOST_STEPS = 8, 64
 _TOLERANCE, _FURTHEST = 0.03, 2
 _FIRST_REACH = 256  # steps
+
+
+def are_alike(elements: int, others: int) -> bool:
+    return math.isclose(elements, others, rel_tol=0.1)
 
 
 class Proportion:
@@ -24,6 +29,15 @@ class Proportion:
         if len(self.sizes) >= _LAGS:
             self._steps.append([*list(self.sizes)[-_LAGS:], level_bytes - self._level_bytes])
         self._level_bytes = level_bytes
+
+    @property
+    def usual_elements(self) -> float:
+        return statistics.fmean([step[_LAGS - 1] for step in self._steps][-_FEWEST_STEPS:] or [0])
+
+    @property
+    def light_elements(self) -> int:
+        """The lower quartile, which a run of long batches moves only late."""
+        return sorted(step[_LAGS - 1] for step in self._steps)[len(self._steps) // 4] if self._steps else 0
 
     def covers(self, elements: float) -> bool:
         """Return whether enough steps were run with batches of several sizes, about as large as this."""

@@ -45,13 +45,14 @@ class Pulls:
     def __init__(self) -> None:
         self.cursors: dict[int, Cursor] = {}  # by the id of their source
         self._met: dict[int, tuple[Any, int]] = {}  # the same: one that has no cursor, and the turn that took from it
+        self._sought = 0, 0  # the id of the file that the script has moved last, and in which turn
         self._sites: set[Site] = set()  # that have taken from a stream
 
     def _is_a_stream(self, source: Any, site: Site) -> bool:
         """Return whether turn after turn takes from it here, and only reading ahead tells what it has."""
         if not (is_tracing() and draws.is_wanted and is_bystander(type(source).__module__)) or queues.is_own(source):
             return False
-        if isinstance(source, io.IOBase) and not source.seekable():
+        if isinstance(source, io.IOBase) and (not source.seekable() or self._sought == (id(source), tape.turn)):
             return False
         if site not in self._sites and self._met.setdefault(id(source), (source, tape.turn))[1] == tape.turn:
             return False
@@ -79,6 +80,10 @@ class Pulls:
         source = getattr(method, "__self__", None)
         if getattr(method, "__name__", None) == "__next__":
             return self.iterator(source, frame).__next__
+        if getattr(method, "__name__", None) == "seek":  # what was read ahead no longer comes next
+            self.cursors.pop(id(source), None)
+            self._sought = id(source), tape.turn
+            return method  # type: ignore[no-any-return]
         is_queue = hasattr(type(source), "get_nowait") and not inspect.iscoroutinefunction(method)
         is_source = is_queue or hasattr(type(source), "__next__")
         if id(source) in self.cursors or (is_source and self._is_a_stream(source, site_of(frame))):

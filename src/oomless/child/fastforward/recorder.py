@@ -31,6 +31,7 @@ from oomless.common.user_code import is_ours
 
 # The clock moves as on a fast card. It only has to bring what the script does by the time of day.
 _LAUNCH_SECONDS, _BYTES_PER_SECOND, _LEAST_SECONDS = 1e-5, 3e11, 5e-3
+_MOST_MODELS = 64  # in a turn, that are told apart
 
 
 @dataclass(kw_only=True)
@@ -83,6 +84,7 @@ class Recorder:
         self.emptied: dict[int, bool] = {}  # the lists that steps take items from, and whether at the front
         self.banks: set[int] = set()  # the full ones, from which each new item drives the oldest
         self.models: list[int] = []  # called in this turn
+        self._model_keys: dict[int, int] = {}  # by id
         self._latest: Values = {}  # of all that was ever read
         self._in_reach: set[int] = set()  # at the latest head
         self._joins: set[tuple[int, int, int]] = set()  # in this turn: an axis, and its size before and after `cat`
@@ -101,6 +103,12 @@ class Recorder:
 
         for key in ("CPU", "CUDA"):
             kernels.in_front_of("cat", key)(join)
+
+    def note_model(self, model: Any) -> None:
+        """One that each step puts together from the same layers, as `model[:2]` is, counts as the same."""
+        if len(self.models) < _MOST_MODELS:
+            layers = hash((type(model), *map(id, model._modules.values() or [model])))
+            self.models.append(self._model_keys.setdefault(id(model), layers))
 
     def snapshot(self, running: list[Loop], frames: list[FrameType]) -> Snapshot:
         in_use = [loop.cursor for loop in running if loop.cursor]
@@ -182,7 +190,8 @@ class Recorder:
             work_bytes=work_bytes,
             launches=launches,
             level=allocator.level(),
-            is_data_varied=any(isinstance(each, Source) and each.data.is_varied for _, each in sources),
+            is_data_varied=any(isinstance(each, Source) and each.data.is_varied for _, each in sources)
+            or any(loop.reads_a_store and loop.input_rises for loop in running),
         )
 
     def _find_variables(self, snapshot: Snapshot) -> Values:
@@ -238,7 +247,7 @@ class Recorder:
                 tests.append(Test(name, f"(v[{name}] < {-change.stride})", before < -change.stride))
                 tests.append(Test((name, "left"), f"(v[{name}] <= {-change.stride})", True))
             elif before == 0 and (change is not None or (cursors.turn.has_run_out and not _drives(iterator, running))):
-                tests.append(Test((name, "left"), f"(v[{name}] < 0)", False))
+                tests.append(Test((name, "end"), f"(v[{name}] == 0)", True))
         return tests
 
     def values(self, snapshot: Snapshot) -> Values:

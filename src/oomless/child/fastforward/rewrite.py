@@ -21,10 +21,30 @@ from oomless.child.script import selections, syntax, user_code
 
 _NEVER_STEERED = {"forward", "__getitem__", "__iter__"}  # their loops are part of a step
 _MAKERS = ("now", "utcnow", "default_rng", "Generator", "RandomState", "Timer")
-_PULLS = ("__next__", "get", "readline", "fetchone", "fetchmany")
+_PULLS = ("__next__", "get", "readline", "fetchone", "fetchmany", "seek")
 _EXPRESSIONS = ("value", "test", "iter", "subject", "body", "elt", "key")  # the fields that may hold one to follow
+_DEEPEST_SKIMMED = 4  # of loops within loops; Python compiles no more than 20 nested blocks
 _HOLDERS = (ast.stmt, *operations.SCOPES)
 _REPEATING = (ast.For, ast.While, ast.FunctionDef, ast.AsyncFunctionDef, *operations.SCOPES)
+
+
+def _catches_all(handler: ast.ExceptHandler) -> bool:
+    return handler.type is None or "BaseException" in ast.unparse(handler.type)
+
+
+def _handler(name: str, statement: ast.stmt, at: ast.AST) -> ast.ExceptHandler:
+    return ast.copy_location(ast.ExceptHandler(through(name, at=at), None, [ast.copy_location(statement, at)]), at)
+
+
+def _skimmable(loop: syntax.Loop) -> ast.stmt:
+    """Tell `skimming` of each turn and of the end, and go on after a step that it cuts off."""
+    loop.body = [ast.copy_location(ast.Try(loop.body, [_handler("cut", ast.Continue(), at=loop)], [], []), loop)]
+    if isinstance(loop, ast.While):
+        loop.test = ast.copy_location(ast.BoolOp(ast.And(), [through("top", at=loop), loop.test]), loop)
+    else:
+        loop.body.insert(0, ast.copy_location(ast.Expr(through("top", at=loop)), loop))
+    end = ast.copy_location(ast.Expr(through("left", at=loop)), loop)
+    return ast.copy_location(ast.Try([loop], [], [], [end]), loop)
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -39,15 +59,15 @@ class _Rewriter(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         may_repeat = isinstance(node, _REPEATING)
         self._nesting += may_repeat
-        node = super().visit(node)
+        visited = super().visit(node)
         if isinstance(node, _HOLDERS) and (self._depth or (self._nesting and not self._imports_numba)):
             for name in _EXPRESSIONS:
                 if isinstance(expression := getattr(node, name, None), ast.expr):
                     setattr(node, name, operations.reported(expression))
             for clause in getattr(node, "generators", ()):
-                clause.ifs = list(map(operations.reported, clause.ifs))
+                clause.iter, *clause.ifs = map(operations.reported, (clause.iter, *clause.ifs))
         self._nesting -= may_repeat
-        return node
+        return visited
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         if node.name in _NEVER_STEERED:
@@ -65,9 +85,15 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node, ast.While):
             node.test = self._watched_test(node.test)
         self._depth -= is_steered
-        return node
+        return _skimmable(node) if is_steered and self._depth < _DEEPEST_SKIMMED and not self._imports_numba else node
 
     visit_For = visit_While = _visit_loop
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        self.generic_visit(node)
+        if not self._imports_numba and any(_catches_all(handler) for handler in node.handlers):
+            node.handlers.insert(0, _handler("any_cut", ast.Raise(), at=node.handlers[0]))
+        return node
 
     def visit_If(self, node: ast.If) -> ast.AST:
         self.generic_visit(node)

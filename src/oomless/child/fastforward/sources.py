@@ -3,8 +3,10 @@
 import collections
 import contextlib
 import copy
+import math
 import queue
 import random
+import statistics
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -12,9 +14,10 @@ from typing import Any
 
 import torch
 
-from oomless.child.fastforward import extents
+from oomless.child.fastforward import containers, extents
 from oomless.child.fastforward.contents import contents
 from oomless.child.fastforward.extents import Extent, Maxima
+from oomless.child.fastforward.holding import Held, heaviest_run
 from oomless.child.fastforward.state import Followed
 from oomless.child.fastforward.survey import Survey
 from oomless.child.fastforward.traced import Test, plain, tape
@@ -22,10 +25,11 @@ from oomless.child.tracking.tracker import allocator
 from oomless.runtime.hooks.patching import relay
 
 UNKNOWN_TOTAL = 1 << 60
-_READING_SECONDS = 8.0  # for each dataset, over the whole run
+READING_SECONDS = 8.0  # for each dataset, over the whole run
 LEAST_READING_SECONDS = 0.05
 _MIXED_BATCHES = 12  # of unequal size are run in their own order, which is what fragments the allocator's cache
 _SURVEY_SECONDS, _SURVEY_SAMPLES = 1.0, 200
+_RECENT_BATCHES = 64
 _LAST_ITEMS = 4  # of those that are read ahead, which are kept
 _BY_ROWS = (0, "full", "padded", "square", "text", "together", extents.WITHIN)  # sizes that go with the number of rows
 _LONGEST_STREAM = 2_000_000  # batches, after which one whose end was not found is taken to end
@@ -50,8 +54,13 @@ class Data:
         self.is_varied = self.is_sampled = False
         self.is_at_outlier = False  # the largest batch is never skipped, so it is no sample of those that are
         self.is_summed = False  # steps keep memory, so all batches count and not only the largest
+        self.held: Held | None = None
+        self.heaviest_runs: dict[
+            Hashable, int
+        ] = {}  # the elements of batches that were held together, in each phase of the run
+        self.recent_elements: collections.deque[int] = collections.deque(maxlen=_RECENT_BATCHES)
         self.is_of_settings = False  # each item has a loop of its own
-        self.seconds_left = _READING_SECONDS
+        self.seconds_left = READING_SECONDS
         self.latest: Extent = {}
         self.largest: Extent = {}
         self._run: dict[Hashable, Extent] = {}  # the largest that were run, in each phase of the run
@@ -67,6 +76,7 @@ class Data:
     def note_run(self, extent: Extent, phase: Hashable) -> None:
         self.note(extent)
         size, before, most = map(extents.elements, (extent, self.latest, self.largest))
+        self.recent_elements.append(size)
         self.is_at_outlier = size >= most and 0 < 2 * before < size
         self.latest, self.batches_run = extent, self.batches_run + 1
         for sizes in (self._run.setdefault(phase, {}), self.largest):
@@ -108,6 +118,7 @@ class Source(Followed):
         self._phase: Hashable = None
         self._stops: set[int] = set()
         self._runs_until = 0
+        self._run = range(0), 0  # of batches that are held together, and its elements
         self._elements: dict[int, int] = {}  # by position, of batches that were read ahead with no eye to their size
 
     @property
@@ -128,8 +139,23 @@ class Source(Followed):
         if self.is_probing:
             return 0
         self._phase = phase
-        self._stops = self._find_stops(position, min(position + count, plain(self.total)))
+        self._stops = self._find_stops(position, end := min(position + count, plain(self.total)))
+        self._run = self._heavier_run(range(position, end))
+        self._stops.update(self._run[0][:1])
         return int(min(self._stops, default=position + count) - position)
+
+    def _heavier_run(self, ahead: range) -> tuple[range, int]:
+        data = self._data
+        if data.held and data.is_varied and (sizes := {a: s for a, s in self._sizes().items() if a in ahead}):
+            run, elements = heaviest_run(sizes, batches := data.held.batches)
+            now = statistics.fmean(list(data.recent_elements)[-batches:] or [0]) * batches
+            if elements > max(now, data.heaviest_runs.get(self._phase, 0)) + data.held.notable_elements:
+                return run, elements
+        return range(0), 0
+
+    def _sizes(self) -> dict[int, int]:
+        """Return the elements of the batches that were read ahead, by position."""
+        return self._elements
 
     def elements_ahead(self, count: int) -> dict[int, int]:
         """Return a fair sample of the next `count` batches, by how far ahead each is."""
@@ -137,7 +163,7 @@ class Source(Followed):
         return {at - position: size for at, size in self._elements.items() if 0 <= at - position < count}
 
     def _note_elements(self, position: int, extent: Extent) -> None:
-        if self._data.is_summed:
+        if self._data.is_summed or self._data.held:
             self._elements[position] = extents.elements(extent)
 
     def _find_stops(self, first: int, end: int) -> set[int]:
@@ -145,7 +171,9 @@ class Source(Followed):
 
     def _count(self, extent: Extent) -> None:
         if plain(self.position) in self._stops:  # the batch after a long one finds that one's outputs still alive
-            self._runs_until = plain(self.position) + 2
+            self._runs_until = max(self._runs_until, plain(self.position) + 2)
+        if plain(self.position) in self._run[0][:1]:
+            self._runs_until, self._data.heaviest_runs[self._phase] = self._run[0].stop + 1, self._run[1]
         self._data.note_run(extent, self._phase)
         self.position += 1
         self.taken += 1
@@ -164,6 +192,7 @@ class Stream(Source):
         self._read = 0
         self._kept: dict[int, tuple[Any, Extent]] = {}
         self._usual: tuple[Any, Extent] = None, {}
+        self._of_each_size: dict[int, tuple[Any, Extent]] = {}  # to stand for the rest, where steps keep memory
         self._tests: list[Test] = []  # that making an item took, as of a step that the script has told its dataset
         self._error: Exception | None = None  # that reading ahead met, and that the script will
 
@@ -180,7 +209,8 @@ class Stream(Source):
         if self._data.is_sampled and position >= plain(self.total):
             has_ended = True
         elif position < self._read:
-            item, extent = (copy.copy(self._usual[0]), self._usual[1]) if self.is_stand_in else self._kept.pop(position)
+            like, extent = self._of_each_size.get(_size_class(self._elements.get(position, 0)), self._usual)
+            item, extent = (copy.copy(like), extent) if self.is_stand_in else self._kept.pop(position)
             tape.tests += self._tests
         elif self._error is not None:
             raise self._error
@@ -244,6 +274,9 @@ class Stream(Source):
             self._data.note(extent)
             self._note_elements(self._read, extent)
             self._data.rows_read += _rows_in(extent)
+            size = _size_class(self._elements.get(self._read, 0))
+            if size >= 0 and size not in self._of_each_size and not (self._keeps_all or containers.card_bytes(item)):
+                self._of_each_size[size] = copy.copy(item), extent
             last.append((self._read, (item, extent)))
             if maxima.add(self._read, extent) or self._keeps_all:
                 stops = maxima.positions
@@ -254,6 +287,10 @@ class Stream(Source):
             self._usual = min((kept for _, kept in last), key=lambda kept: extents.total(kept[1]))
             self._usual = copy.copy(self._usual[0]), self._usual[1]
             self._kept.update(last)
+
+
+def _size_class(elements: int) -> int:
+    return round(math.log(elements, 1.1)) if elements > 0 else -1
 
 
 def _rows_in(extent: Extent) -> int:

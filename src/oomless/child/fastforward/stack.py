@@ -5,6 +5,7 @@ trial, once, so an interpreter with another layout only loses the fast-forward.
 """
 
 import bisect
+import collections
 import ctypes
 import dis
 import functools
@@ -35,6 +36,8 @@ class _Layout:
         self.instructions = {each.offset: each for each in dis.get_instructions(code)}
         self.offsets = list(self.instructions)
         self.fors: dict[int, tuple[Statement, ...]] = {}  # by offset: those whose iterator is on the stack
+        self._sources: dict[int, list[int]] = collections.defaultdict(list)  # by offset: those that may run before it
+        self._in_handlers: set[int] = set()  # the offsets that only an exception leads to
         self._follow(code)
         self.collecting = {
             loops[-1]
@@ -48,11 +51,15 @@ class _Layout:
         """Work out the depth of the stack at each instruction, as the compiler did."""
         handlers = getattr(dis.Bytecode(code), "exception_entries", ())
         following = dict(zip(self.offsets, self.offsets[1:], strict=False))
-        waiting: list[tuple[int, int, tuple[Statement, ...]]] = [(0, 0, ())]
-        while waiting:
-            offset, depth, loops = waiting.pop()
+        waiting: list[tuple[int, int, int, tuple[Statement, ...]]] = [(0, 0, 0, ())]
+        raised, has_raised = waiting[:0], False
+        while waiting or raised:
+            has_raised |= not waiting
+            source, offset, depth, loops = (waiting or raised).pop()
+            self._sources[offset].append(source)
             if offset in self.fors:
                 continue
+            self._in_handlers.update([offset] if has_raised else [])
             instruction = self.instructions[offset]
             name, effect = instruction.opname, functools.partial(dis.stack_effect, instruction.opcode, instruction.arg)
             moved = (instruction.arg or 0) if name in ("SWAP", "ROT_N") else _ROTATIONS.get(name, 0)
@@ -60,29 +67,44 @@ class _Layout:
             for entry in handlers:
                 if entry.start <= offset < entry.end:
                     kept = tuple(loop for loop in loops if (loop.slot or 0) < entry.depth)
-                    waiting.append((entry.target, entry.depth + 1 + entry.lasti, kept))
+                    raised.append((offset, entry.target, entry.depth + 1 + entry.lasti, kept))
             if instruction.opcode in _JUMPS:
-                waiting.append((instruction.argval, depth + effect(jump=True), loops))
+                waiting.append((offset, instruction.argval, depth + effect(jump=True), loops))
             if name not in _LEAVES and not name.startswith(_ALWAYS_JUMPS) and offset in following:
                 inner = (Statement(offset, depth - 1),) if name == "FOR_ITER" else ()
                 depth = {"RETURN_GENERATOR": 1, "GEN_START": 0}.get(name, depth + effect(jump=False))
-                waiting.append((following[offset], depth, loops + inner))
+                waiting.append((offset, following[offset], depth, loops + inner))
 
-    def _whiles(self) -> list[tuple[int, int, int]]:
-        """Return the first and last offset of each `while` loop, and how many `for` loops are around it."""
-        spans: list[tuple[int, int, int]] = []
+    def _whiles(self) -> list[tuple[int, set[int], int]]:
+        """Return the head of each `while` loop, the offsets in it, and how many `for` loops are around it.
+
+        Python may put a handler at the end of the code, so a jump backward need not close a loop.
+        """
+        loops: list[tuple[int, set[int], int]] = []
         for offset, jump in self.instructions.items():
-            if jump.opcode not in _JUMPS or jump.argval > offset or jump.argval not in self.fors:
+            if jump.opcode not in _JUMPS or jump.argval > offset or offset not in self.fors:
                 continue
             later = (self.instructions[at].opname for at in self.offsets if at >= jump.argval)
             if next(name for name in later if name != "EXTENDED_ARG") in ("FOR_ITER", "SEND"):
                 continue
-            first, depth = jump.argval, len(self.fors[jump.argval])
+            head, depth = jump.argval, len(self.fors[jump.argval])
+            if 0 in (body := self._leading_to(offset, head)) and head:
+                continue
             # A `continue` and the end of the body jump to different places, in one loop.
-            joined = [span for span in spans if span[2] == depth and span[1] >= first]
-            spans = [span for span in spans if span not in joined]
-            spans.append((min([first, *(span[0] for span in joined)]), offset, depth))
-        return spans
+            joined = [loop for loop in loops if loop[2] == depth and not loop[1].isdisjoint(body)]
+            loops = [loop for loop in loops if loop not in joined]
+            body = body.union(range(head, max(body - self._in_handlers, default=head)), *(loop[1] for loop in joined))
+            loops.append((min([head, *(loop[0] for loop in joined)]), body, depth))
+        return loops
+
+    def _leading_to(self, end: int, head: int) -> set[int]:
+        """Return the offsets from which the end can be reached without passing the head."""
+        found, waiting = {head}, [end]
+        while waiting:
+            if (offset := waiting.pop()) not in found:
+                found.add(offset)
+                waiting += self._sources[offset]
+        return found
 
 
 _layouts: dict[int, tuple[CodeType, _Layout]] = {}  # by id: code objects compare by content, which is slow
@@ -101,9 +123,9 @@ def loops_around(frame: FrameType) -> list[Statement]:
     layout, offset = _at(frame)
     fors = layout.fors.get(offset, ()) if _variables_offset() else ()
     loops = [Statement(loop.offset, loop.slot, loop in layout.collecting) for loop in fors]
-    for first, last, depth in sorted(layout.whiles, key=lambda span: -span[2]):
-        if first <= offset <= last:
-            loops.insert(depth, Statement(first, None))
+    for head, body, depth in sorted(layout.whiles, key=lambda loop: -loop[2]):
+        if offset in body:
+            loops.insert(depth, Statement(head, None))
     return loops
 
 

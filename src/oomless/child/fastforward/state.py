@@ -1,6 +1,7 @@
 """What a loop's state is made of: numbers, sizes and the positions of iterators, each with a name and a place."""
 
 import bisect
+import collections
 import contextlib
 import enum
 import functools
@@ -57,6 +58,18 @@ class Place:
     key: Any
     outer: "Place | None" = None  # of a tuple, which has to be replaced as a whole
     written: Any = None  # the tuple that was last put here
+
+    def read(self) -> Any:
+        """Return what is there now, or None."""
+        holder, kind = self.holder, type(self.holder)
+        if kind is types.FrameType:
+            with user_code.variables(holder) as names:
+                return names.get(self.key)
+        with contextlib.suppress(LookupError, AttributeError):
+            if issubclass(kind, (dict, list)):
+                return (dict if issubclass(kind, dict) else list).__getitem__(holder, self.key)
+            return vars(holder)[self.key] if issubclass(kind, type) else object.__getattribute__(holder, str(self.key))
+        return None
 
     def write(self, value: Any) -> None:
         holder, kind = self.holder, type(self.holder)
@@ -153,6 +166,11 @@ class SpareKey:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(self).__bases__[1], (type(self).__bases__[1](self),)
+
+
+def length_of(container: Any) -> int:
+    """Without running any code of the script's."""
+    return next(base for base in (dict, list, set, collections.deque) if isinstance(container, base)).__len__(container)
 
 
 def range_of_keys(container: dict[Any, Any]) -> range:

@@ -11,11 +11,41 @@ from oomless.child.fastforward import generators
 from oomless.child.fastforward.branches import branches
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.timers import timers
-from oomless.child.fastforward.traced import TracedInt, apply, is_tracing, tape
+from oomless.child.fastforward.traced import Cut, TracedInt, apply, is_tracing, tape
 from oomless.child.script import selections, user_code
 from oomless.runtime.hooks.patching import relay, tracing
 
 __all__ = ["branch", "is_tracing", "made", "mask", "operand", "part", "puller", "result", "sliced", "truth", "widened"]
+__all__ += ["any_cut", "cut", "left", "top"]
+
+
+def _skimmer() -> Any:
+    if tracing.is_under_way() or not tape.has_begun or not user_code.is_in_the_scripts_thread():
+        return None
+    from oomless.child.fastforward.pacer import pacer
+
+    return pacer.skimmer
+
+
+def top() -> bool:
+    if skimmer := _skimmer():
+        skimmer.at_top(sys._getframe(1))
+    return True
+
+
+def any_cut() -> type[BaseException]:
+    return Cut
+
+
+def cut() -> object:
+    """Return what a loop's own handler catches."""
+    skimmer = _skimmer()
+    return Cut if skimmer and sys.exc_info()[0] is Cut and skimmer.catches(sys._getframe(1)) else ()
+
+
+def left() -> None:
+    if skimmer := _skimmer():
+        skimmer.at_exit(sys._getframe(1))
 
 
 @relay

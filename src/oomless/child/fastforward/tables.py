@@ -129,6 +129,9 @@ class Tables:
             self._patched.add(kind)
             around(kind, "__getitem__")(lambda original, own, at: original(own, self.look_up(table_of(own), at)))
 
+    def follows(self, table: Any) -> bool:
+        return type(table) in self._patched
+
     def note_index(self, table: Any, index: Any) -> None:
         """For the tables that take no patch."""
         is_schedule = type(table) is dict and isinstance(index, int) and type(table.get(0)) in (bool, int, float)

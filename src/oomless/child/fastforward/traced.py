@@ -69,6 +69,10 @@ def site_of(frame: FrameType) -> Site:
     return id(frame.f_code), frame.f_lasti
 
 
+class Cut(BaseException):
+    """Ends a step that is only skimmed."""
+
+
 @dataclass
 class Test:
     site: Hashable

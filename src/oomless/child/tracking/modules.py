@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -66,8 +66,8 @@ class ModuleCalls:
         self.listed_inputs = 0  # in the latest call, if its batch is a list of tensors
         self.call_site: SourceLine | None = None  # the user's line that called the model
         self.before_each_step: list[Callable[[str], None]] = []  # given the phase that it begins with
-        # Given the calling frame, and the model or None for a backward pass.
-        self.before_each_use: list[Callable[[FrameType, Any], None]] = []
+        # Given the calling frame, the model or None for a backward pass, and the inputs.
+        self.before_each_use: list[Callable[[FrameType, Any, Sequence[Tensor]], None]] = []
         self._trained: set[int] = set()  # models that have run with gradients on
         self._vocabularies: set[int] = set()
 
@@ -125,10 +125,10 @@ class ModuleCalls:
         finally:
             self.declared_phase = before
 
-    def note_use(self, model: Any) -> None:
+    def note_use(self, model: Any, inputs: Sequence[Tensor] = ()) -> None:
         if user_code.may_take_the_card(is_training=model is None):
             for hook in self.before_each_use:
-                hook(sys._getframe(1), model)
+                hook(sys._getframe(1), model, inputs)
 
     def input_length(self) -> int:
         return max((size for shape in self.input_shapes for size in shape[1:] or shape), default=0)
@@ -173,7 +173,7 @@ class ModuleCalls:
                 if not inputs and not getattr(next(module.parameters(), None), "is_cuda", False):
                     return original(module, *args, **kwargs)
                 if _has_weights(module):
-                    self.note_use(module)
+                    self.note_use(module, inputs)
                 self._begin(module, inputs, args[0] if args else None)
                 del inputs
             if isinstance(module, Linear) and module.out_features >= _FEWEST_WORDS:

@@ -1,0 +1,81 @@
+"""How large the blocks are that skipped steps would keep. They may go with the batch, or with a counter."""
+
+import math
+import statistics
+
+from oomless.child.fastforward import extents
+from oomless.child.fastforward.forecast import Landing
+from oomless.child.fastforward.loops import Loop
+from oomless.child.fastforward.notes import Place
+from oomless.child.fastforward.paths import Path
+from oomless.child.fastforward.proportions import are_alike
+from oomless.child.fastforward.snapshot import Snapshot
+from oomless.child.fastforward.sources import Source
+from oomless.child.tracking.tracker import allocator
+
+_TREND_SHARE = 0.01  # of the card, that one jump may take on trust
+_MOST_UNCLEAR_TURNS = 200
+
+
+def feeding(arrival: Path | None, snapshot: Snapshot) -> Source | None:
+    """Return the data from which that path has taken its step's batch."""
+    taken = [snapshot.followed.get(name) for name in (arrival.runs[-1].sources if arrival else ())]
+    sources = [each for each in taken if isinstance(each, Source)]
+    return max(sources, key=lambda source: extents.elements(source.data.latest), default=None)
+
+
+def latest_elements(loop: Loop, arrival: Path | None, snapshot: Snapshot) -> int | None:
+    """Of the latest step's batch, if it has one."""
+    if not loop.reads_a_store and (source := feeding(arrival, snapshot)):
+        return extents.elements(source.data.latest)
+    return loop.input_elements or None
+
+
+class KeptSizes:
+    """Of the steps before a landing."""
+
+    def __init__(self, place: Place, landing: Landing, blocks: float) -> None:
+        self._place, self._notes, self._iterations, self.blocks = place, place.notes, landing.iterations, blocks
+        source = None if place.loop.reads_a_store else feeding(place.arrival, place.snapshot)
+        self._ahead = source.elements_ahead(landing.iterations) if source else {}
+        self._elements = statistics.fmean(self._ahead.values()) if self._ahead else 0.0
+        if place.loop.reads_a_store:
+            self._elements = landing.mean_elements or place.notes.proportion.usual_elements
+        self._step_bytes = place.notes.proportion.bytes_for(self._elements) if self._elements else None
+
+    @property
+    def shares_of_latest(self) -> list[float]:
+        """The size of each of the latest batches, as a share of the mean of these."""
+        return [size / self._elements for size in self._notes.proportion.sizes] if self._elements else []
+
+    @property
+    def _may_vary(self) -> bool:
+        arrival = self._place.arrival
+        is_varied = any(run.quantities or run.is_data_varied for run in arrival.runs)
+        return is_varied or arrival.is_drifting or bool(self._notes.lookups.rows)
+
+    @property
+    def may_have_a_trend(self) -> bool:
+        """Whether the size of a step may follow a counter, or data in a way that has not been found."""
+        return self._may_vary and not self._step_bytes
+
+    def reach(self, block_bytes: float) -> float:
+        """Return for how many steps it is known how they change."""
+        place, notes, limit = self._place, self._notes, math.inf
+        if self.may_have_a_trend:
+            most_bytes = allocator.free_and_total_bytes()[1] * _TREND_SHARE * self._iterations / self.blocks
+            limit = max(notes.trend.reach(notes.lookups.position, block_bytes, most_bytes), notes.shortest_jump + 3)
+        if self._ahead and place.loop.turns < _MOST_UNCLEAR_TURNS and not notes.proportion.covers(self._elements):
+            now = latest_elements(place.loop, place.arrival, place.snapshot) or 0
+            unlike = (at for at, size in self._ahead.items() if not are_alike(size, now))
+            if (first := min(unlike, default=math.inf)) < limit:
+                limit = first if first > 3 else 0
+        return limit
+
+    def scale(self, block_bytes: float, most: float = math.inf) -> float:
+        """Return their mean size over no more than so many steps, as a share of the measured one."""
+        if self._step_bytes:
+            return self._step_bytes * self._iterations / self.blocks / block_bytes
+        slope = self._notes.trend.slope(self._notes.lookups.position, block_bytes)
+        rise = slope * min(self._iterations, most) / 2 if self._may_vary else 0.0
+        return max(1 + rise / block_bytes, 0.5)
