@@ -577,6 +577,39 @@ def test_late_step_of_a_loop_in_an_installed_package_is_run(project, is_late):
     assert outcome.report["steps_run"] < 100
 
 
+@pytest.mark.parametrize(
+    "is_late", ["3.77e5 <= number < 3.771e5", "int(float(number) / 1000) == 377", "numpy.isclose(number, 377_000)"]
+)
+@pytest.mark.parametrize(
+    "call", ["schedules.length(number)", "holder.schedule.length(number)", "counter.next_length()"]
+)
+def test_late_step_is_run_that_a_helper_in_an_installed_package_decides_on(project, is_late, call):
+    schedules = f"""
+        import numpy
+        def length(number):
+            return 200_000 if {is_late} else 16
+        class Schedule:
+            count = 0
+            def length(self, number):
+                return length(number)
+            def next_length(self):
+                self.count += 1
+                return length(self.count)
+    """
+    project.write("site-packages/schedules.py", schedules)
+    script = f"""
+        import sys, types
+        sys.path.append("site-packages")
+        import schedules
+        holder, counter = types.SimpleNamespace(schedule=schedules.Schedule()), schedules.Schedule()
+        for number in range(1_000_000):
+            step({call})
+    """
+    outcome = project.rehearse(SETUP, script)
+    assert outcome.verdict == "out_of_memory"
+    assert outcome.report["steps_run"] < 100
+
+
 def test_timer_ends_a_loop(project):
     script = """
         import threading

@@ -5,13 +5,15 @@ those as it always does. The result gets a formula if the operation has no side 
 """
 
 import contextlib
+import functools
+import inspect
 import itertools
 import math
 import re
 import sys
 import time
 from collections.abc import Hashable, Sequence
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -62,8 +64,21 @@ def _is_unseen(value: Any, form: str, operands: Sequence[Any]) -> bool:
     return is_bystander(module) and module != "random"
 
 
+def _module_called(form: str, operands: Sequence[Any]) -> object:
+    """Return the name of the module whose code this operation runs, as far as its operands tell."""
+    called = operands[0]
+    if call := _CALL_BY_NAME.match(form):
+        called = inspect.getattr_static(called, call[1], None)
+    return called.__module__ if type(called) is FunctionType else type(called).__module__
+
+
 def _is_search(value: Any, operands: Sequence[Any]) -> bool:
     return (value is None or type(value) is re.Match) and (operands[0] is re or type(operands[0]) is re.Pattern)
+
+
+@functools.cache
+def _is_a_package(module: str) -> bool:
+    return traced.is_users_package(module)
 
 
 class Expressions:
@@ -93,6 +108,7 @@ class Expressions:
         if type(value) is Tensor and value.numel() == 1 and (call := _CALL_BY_NAME.match(form)):
             scalars.follow_call(frame, call[1], value, operands)
         if followed := [each for each in operands if is_live(each) or id(each) in self._derived]:
+            tape.modules.add(_module_called(form, operands))
             for table in (each for each in operands if issubclass(type(each), TABLES)):
                 self._note_lookups(frame, table, followed)
             is_lost = value is not None and not is_live(value) and not _is_asked(form, operands)
@@ -104,7 +120,7 @@ class Expressions:
                 tape.note(frame, paths.checked(f"({self._formula(form, operands)} is None)"), value is None)
         if key is not None:
             is_attribute = form.startswith("{}.") and "(" not in form
-            is_kept = is_attribute and is_store(value)
+            is_kept = is_attribute and (is_store(value) or _is_a_package(type(value).__module__))
             self._parts[key] = value if is_kept else held(scalars.number(value, value), is_attribute)
         return value
 

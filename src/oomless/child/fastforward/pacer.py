@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from oomless.child.device import driver, ram
-from oomless.child.fastforward import containers, extents, files, growth, lockstep
+from oomless.child.fastforward import containers, extents, files, growth, helper_modules, lockstep
 from oomless.child.fastforward.carrying import Carrier
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.contents import contents
@@ -111,6 +111,7 @@ class Pacer:
         self._carrier.before_snapshot(notes)
         snapshot = recorder.snapshot(running, frames)
         arrival = recorder.end_turn(head, running, depth, snapshot, number)
+        recorder.repertoire.era += helper_modules.rewrite_those_of(tape.modules)
         tables.running = [each.notes.lookups for each in running]
         tables.watch(snapshot, recorder.names, recorder.growing)
         # A step has to show the peak with what a jump has added.

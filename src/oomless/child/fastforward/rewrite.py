@@ -162,6 +162,16 @@ def compile_users(source: str | bytes, filename: str) -> CodeType:
     return code
 
 
+def compile_packages(source: str | bytes, filename: str, original: ast.Module) -> CodeType:
+    tree = _Rewriter(filename, original).visit(ast.parse(source, filename))
+    code: CodeType = compile(ast.fix_missing_locations(tree), filename, "exec", dont_inherit=True)
+    return code
+
+
+def is_rewritten(code: CodeType) -> bool:
+    return any(name.startswith("__oomless_") for name in code.co_names)
+
+
 class _Loader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         # Neither reads nor writes cached bytecode: the user's own runs must never find ours.
@@ -175,8 +185,7 @@ class _PackageLoader(SourceFileLoader):
             original = ast.parse(source, self.path)
             loops = (node for node in ast.walk(original) if isinstance(node, syntax.Loop))
             if any(syntax.called_name(node) == "backward" for loop in loops for node in syntax.reach(loop, original)):
-                tree = _Rewriter(self.path, original).visit(ast.parse(source, self.path))
-                return compile(ast.fix_missing_locations(tree), self.path, "exec", dont_inherit=True)
+                return compile_packages(source, self.path, original)
         return super().get_code(fullname)
 
 

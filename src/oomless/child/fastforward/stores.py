@@ -26,7 +26,7 @@ def _is_a_resource(kind: type) -> bool:
 
 @functools.cache
 def _may_be_a_store(kind: type) -> bool:
-    if issubclass(kind, (str, bytes, list, tuple, range, type, torch.nn.Module)) or state.is_kind_of_array(kind):
+    if state.is_kind_of_array(kind) or issubclass(kind, (str, bytes, list, tuple, range, type, torch.nn.Module)):
         return False
     return _is_a_resource(kind) or issubclass(kind, set) or (hasattr(kind, "__getitem__") and hasattr(kind, "__len__"))
 

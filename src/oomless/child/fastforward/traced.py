@@ -90,6 +90,7 @@ class Tape:
         self._turns = 0
         self._noted: set[Hashable] = set()
         self.tests: list[Test] = []
+        self.modules: set[object] = set()  # the names of those that traced numbers have ever reached
         self.steps: list[tuple[Site, Any]] = []  # quotients, remainders and what the user's code made of them
 
     @property
@@ -211,6 +212,7 @@ def apply(frame: FrameType, function: Callable[..., Any], form: str, *operands: 
     if function is operator.eq and any(getattr(each, "looked_up_at", None) == site_of(frame) for each in operands):
         return result
     texts = list(map(text, operands))
+    tape.modules.add(frame.f_globals.get("__name__"))
     if function not in (operator.eq, operator.ne):
         return conclude(frame, result, form.format(*texts), operands, is_stepping)
     is_equal = bool(result) is (function is operator.eq)  # the same answer, whether or not the other is yet followed
