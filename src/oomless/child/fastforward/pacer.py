@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from oomless.child.device import driver, ram
-from oomless.child.fastforward import containers, extents, files, growth, helper_modules, lockstep
+from oomless.child.fastforward import containers, extents, files, growth, helper_modules, lockstep, steering
 from oomless.child.fastforward.carrying import Carrier
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.contents import contents
@@ -44,24 +44,25 @@ _STUCK_TURNS = 2000
 
 class Pacer:
     def __init__(self) -> None:
-        self.loops, self.fillers = Loops(self._at_head, lambda: self.skimmer.is_under_way), growth.Fillers()
+        self.loops, self.fillers = Loops(self._at_head, lambda: self._skimmer.is_under_way), growth.Fillers()
         self._recorder = Recorder(self.fillers)
         self._carrier = Carrier(self._recorder, self.fillers)
         self._planner = Planner(self._recorder, self._carrier)
-        self.skimmer = Skimmer(self._recorder, self._planner, self._end_skim)
+        self._skimmer = Skimmer(self._recorder, self._planner, self._end_skim)
         self._joint: set[Hashable] = set()  # loops in which the ranks have met
         self._skipped_backwards = 0
         self._has_started = self._has_given_up = False
 
     def install(self) -> None:
+        steering.skimmer = self._skimmer
         modules.before_each_use.append(self._note_use)
         modules.before_each_step.insert(0, lambda phase: self.fillers.drop_stale())
         draws.longest_rows = longest_rows_in_reach
         draws.size_of = lambda option: extents.total(extents.of(option)) or (option if type(option) is int else 0)
 
     def _note_use(self, frame: FrameType, model: Any, inputs: Sequence[Any]) -> None:
-        self.skimmer.at_use(frame, inputs)
-        self.loops.note_use(frame, lambda running: self.skimmer.note_real_use(running, frame, inputs))
+        self._skimmer.at_use(frame, inputs)
+        self.loops.note_use(frame, lambda running: self._skimmer.note_real_use(running, frame, inputs))
         if tape.turn and model is not None:
             self._recorder.note_model(model)
 
@@ -107,7 +108,7 @@ class Pacer:
         lines = () if loop.cursor else tuple((id(f.f_code), f.f_lineno) for f in frames)
         head = loop.site, lines, tuple(each.cursor and each.cursor.setting for each in running)
         pulls.forget_idle()
-        self.skimmer.at_head()
+        self._skimmer.at_head()
         self._carrier.before_snapshot(notes)
         snapshot = recorder.snapshot(running, frames)
         arrival = recorder.end_turn(head, running, depth, snapshot, number)
@@ -130,7 +131,7 @@ class Pacer:
             )
             if may_jump and not self._carrier.has_renewed:
                 place.held = self._carrier.held(place)
-                landing = self.skimmer.plan(running, place)
+                landing = self._skimmer.plan(running, place)
         # Until the ranks have met in a loop, it may be one that this rank runs alone.
         if lockstep.peers.meetings != loop.meetings or loop.site in self._joint:
             self._joint.add(loop.site)

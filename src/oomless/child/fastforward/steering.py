@@ -18,17 +18,15 @@ from oomless.runtime.hooks.patching import relay, tracing
 __all__ = ["branch", "is_tracing", "made", "mask", "operand", "part", "puller", "result", "sliced", "truth", "widened"]
 __all__ += ["any_cut", "cut", "left", "top"]
 
+skimmer: Any = None  # set once torch is imported
 
-def _skimmer() -> Any:
-    if tracing.is_under_way() or not tape.has_begun or not user_code.is_in_the_scripts_thread():
-        return None
-    from oomless.child.fastforward.pacer import pacer
 
-    return pacer.skimmer
+def _is_steered() -> bool:
+    return not tracing.is_under_way() and tape.has_begun and user_code.is_in_the_scripts_thread()
 
 
 def top() -> bool:
-    if skimmer := _skimmer():
+    if _is_steered():
         skimmer.at_top(sys._getframe(1))
     return True
 
@@ -39,12 +37,11 @@ def any_cut() -> type[BaseException]:
 
 def cut() -> object:
     """Return what a loop's own handler catches."""
-    skimmer = _skimmer()
-    return Cut if skimmer and sys.exc_info()[0] is Cut and skimmer.catches(sys._getframe(1)) else ()
+    return Cut if _is_steered() and sys.exc_info()[0] is Cut and skimmer.catches(sys._getframe(1)) else ()
 
 
 def left() -> None:
-    if skimmer := _skimmer():
+    if _is_steered():
         skimmer.at_exit(sys._getframe(1))
 
 
