@@ -32,16 +32,19 @@ TOKEN_GUESSES: dict[str, Callable[[str], int]] = {
     "words": lambda text: text.count(" "),
     "bytes": lambda text: len(text.encode(errors="replace")),
 }
+_dictionaries: list[dict[Any, Any]] = []
 _columns: list[Any] = []
 
 
 @contextlib.contextmanager
-def looking_up(tables: Iterable[Any]) -> Iterator[None]:
-    """While data is read ahead, whose items may only be the numbers of rows in these."""
+def looking_up(dictionaries: list[dict[Any, Any]], tables: Iterable[Any]) -> Iterator[None]:
+    """While data is read ahead, whose items may only be keys of these, or the numbers of rows in them."""
+    _dictionaries[:] = dictionaries[:_MOST_TABLES]
     _columns[:] = [each for each in tables if is_row_of_whole_numbers(each) and len(each) > _MOST_PARTS][:_MOST_TABLES]
     try:
         yield
     finally:
+        _dictionaries.clear()
         _columns.clear()
 
 
@@ -99,7 +102,7 @@ def _held_in(value: Any) -> Iterable[tuple[Any, Any]]:
         is_of_objects = not issubclass(kind, torch.Tensor) and value.dtype == object
         return [("*", [each for each in value.ravel() if type(each) not in (int, float)])] if is_of_objects else ()
     if kind is str:
-        return ()
+        return [(id(table), dict.get(table, value)) for table in _dictionaries]
     if kind.__module__.startswith("pyarrow") and hasattr(kind, "to_pydict"):
         return dict(value.to_pydict()).items()
     if kind.__module__.startswith("pandas") and kind.__name__ in ("DataFrame", "Series"):

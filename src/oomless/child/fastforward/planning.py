@@ -85,9 +85,7 @@ class Planner:
         if place.held and (fed := feeding(place.arrival, place.snapshot)):
             fed.data.held = place.held
         if far.values[blocks] > place.values[blocks] and notes.turn_heads == 1 and not most_skimmed:
-            for source in place.sources.values():
-                source.data.is_summed = True
-            self._bound_by_data(place, far, {})
+            self._measure_batches(place, far)
         if (limit := self._carrier.limit(place, far)) == 0:
             steady, limit = True, math.inf
         is_growing = limit < math.inf or far.values[blocks] > place.values[blocks]
@@ -176,10 +174,10 @@ class Planner:
         limits: list[float] = [turn + has_lead for _, turn in outlook.records.values()]
         for path, runs in outlook.runs.items():
             limits += [curve.reach * outlook.covered // runs for curve in path.curves.values() if curve.reach < runs]
+        span = max(notes.span, (place.loop.cursor and place.loop.cursor.total) or 0)
         if is_drifting and not is_growing:
-            limits.append(notes.span // _DRIFTING_CHECKS + 2)
+            limits.append(span // _DRIFTING_CHECKS + 2)
         elif place.depth == 0 and (not place.loop.is_over_epochs or notes.turn_launches < _CHEAP_LAUNCHES):
-            span = max(notes.span, place.loop.cursor.total or 0 if place.loop.cursor else 0)
             if span > 200 and place.loop.is_users:
                 limits.append(max(span // _CHECKS, notes.shortest_jump) + 2)
         if is_drifting or (is_growing and notes.leak is not None):  # what is seldom done needs most the last time
@@ -191,6 +189,12 @@ class Planner:
                 and (path.work_bytes > arrival.work_bytes * 1.05 or path.target != arrival.target)
             ]
         return min(limits, default=math.inf)
+
+    def _measure_batches(self, place: Place, far: Landing) -> None:
+        """What the steps keep may go with them, so their sizes must be known before the jump is."""
+        for source in place.sources.values():
+            source.data.is_summed = True
+        self._bound_by_data(place, far, bounds={})
 
     def _bound_by_data(self, place: Place, far: Landing, bounds: Values) -> bool:
         """Add a bound before each batch that must be run. Return whether the forecast has to be made again."""
@@ -207,7 +211,9 @@ class Planner:
             if count <= 0 or (place.loop.is_over_epochs and count >= plain(source.total)):
                 continue
             source.data.is_of_settings |= place.notes.turn_heads > 1 and count <= far.iterations
-            with extents.looking_up(place.snapshot.tables.values() if place.loop.is_users else ()):
+            with extents.looking_up(
+                place.snapshot.dictionaries, place.snapshot.tables.values() if place.loop.is_users else ()
+            ):
                 skippable = source.skippable(count + 1, phase)
             if skippable <= count:
                 bounds[taken], has_changed = plain(source.taken) + skippable, True

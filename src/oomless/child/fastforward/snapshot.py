@@ -60,6 +60,7 @@ class Snapshot:
         self.readings: dict[int, Reading] = {}
         self.followed: dict[int, Followed] = {}
         self.tables: dict[int, Any] = {}  # lists and the like, in which a loop may look its batches up
+        self.dictionaries: list[dict[Any, Any]] = []  # too large to look into
         self.cache_room = 0  # entries that the small caches of `lru_cache` can still take
         self.flags: Flags = {}
         self._names, self._growing, self._stand_ins = names, growing, stand_ins
@@ -202,6 +203,8 @@ class Snapshot:
                 self._take(name, container, enumerate(base.__iter__(container)), depth, place)
         elif size <= _MOST_ENTRIES and base is not collections.deque:
             self._take(name, container, list(dict.items(container)) if base is dict else (), depth)
+        elif base is dict:
+            self.dictionaries.append(container)
 
     def _whole_keys(self, name: int, container: dict[Any, Any]) -> None:
         """Keys that rise may be a window on the steps. Those in no order, as of rows, end with their range."""
