@@ -369,3 +369,18 @@ def test_long_text_in_a_chunk_of_a_table_is_found(project, chunks):
 def test_model_that_each_step_slices_anew_does_not_stop_the_skipping(project):
     script = "for _ in range(100_000):\n    model[:2](ones(16).cuda()).mean().backward()\n    optimizer.step()"
     assert project.rehearse(SETUP, script).fits().report["steps_run"] < 100
+
+
+def test_iterator_may_call_the_next_of_its_base_class(project):
+    script = """
+        class Lengths:
+            def __next__(self):
+                return 16
+        class Doubled(Lengths):
+            def __next__(self):
+                return 2 * super().__next__()
+        lengths = Doubled()
+        for _ in range(100_000):
+            step(ones(next(lengths)))
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 100

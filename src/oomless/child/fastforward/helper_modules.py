@@ -11,6 +11,7 @@ from types import CodeType, FunctionType
 from oomless.child.fastforward import rewrite
 from oomless.child.fastforward.traced import is_users_package
 
+_FRAMEWORKS = ("lightning", "pytorch_lightning")  # whose counters are followed without it
 _seen: set[object] = set()
 
 
@@ -37,7 +38,7 @@ def rewrite_those_of(names: Iterable[object]) -> bool:
     """Return whether one of these modules is rewritten from now on."""
     new, has_changed = {*names} - _seen, False
     _seen.update(new)
-    for name in filter(is_users_package, new):
+    for name in (each for each in new if is_users_package(each) and not str(each).startswith(_FRAMEWORKS)):
         with contextlib.suppress(KeyError, OSError, TypeError):  # one without a source
             has_changed |= _rewrite(str(name))
     return has_changed

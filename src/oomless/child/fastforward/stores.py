@@ -21,7 +21,7 @@ _FEWEST_ENTRIES = 1024  # of a dict or a set that holds data
 
 
 def _is_a_resource(kind: type) -> bool:
-    return hasattr(kind, "close") and kind is not types.GeneratorType and not kind.__module__.startswith("tqdm")
+    return hasattr(kind, "close") and kind is not types.GeneratorType and not str(kind.__module__).startswith("tqdm")
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def is_store(value: Any) -> bool:
 def _is_picked_in_no_order(table: Any, row: Any) -> bool:
     """Of many numbers, such as offsets. `tables` finds the extremes of those that a counter goes through."""
     is_counted = is_live(row) and names_in(row.formula).isdisjoint(draws.values)
-    is_large = (isinstance(table, list) or is_array_of_numbers(table)) and len(table) > _FEWEST_ENTRIES
+    is_large = (issubclass(type(table), list) or is_array_of_numbers(table)) and len(table) > _FEWEST_ENTRIES
     return is_large and not is_counted and id(table) not in tables.growing
 
 
