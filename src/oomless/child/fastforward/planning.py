@@ -174,12 +174,12 @@ class Planner:
         limits: list[float] = [turn + has_lead for _, turn in outlook.records.values()]
         for path, runs in outlook.runs.items():
             limits += [curve.reach * outlook.covered // runs for curve in path.curves.values() if curve.reach < runs]
+        is_cheap = not place.loop.is_over_epochs or notes.turn_launches < _CHEAP_LAUNCHES
         span = max(notes.span, (place.loop.cursor and place.loop.cursor.total) or 0)
         if is_drifting and not is_growing:
             limits.append(span // _DRIFTING_CHECKS + 2)
-        elif place.depth == 0 and (not place.loop.is_over_epochs or notes.turn_launches < _CHEAP_LAUNCHES):
-            if span > 200 and place.loop.is_users:
-                limits.append(max(span // _CHECKS, notes.shortest_jump) + 2)
+        elif place.depth == 0 and place.loop.is_users and span > 200 and is_cheap:
+            limits.append(max(span // _CHECKS, notes.shortest_jump) + 2)
         if is_drifting or (is_growing and notes.leak is not None):  # what is seldom done needs most the last time
             arrival = place.arrival
             limits += [
