@@ -80,7 +80,7 @@ class Pulls:
         source = getattr(method, "__self__", None)
         if getattr(method, "__name__", None) == "__next__":
             is_own = method == getattr(source, "__next__", None)  # and not that of `super()`
-            return self.iterator(source, frame).__next__ if is_own else method  # type: ignore[no-any-return]
+            return self.iterator(source, frame).__next__ if is_own else method
         if getattr(method, "__name__", None) == "seek":  # what was read ahead no longer comes next
             self.cursors.pop(id(source), None)
             self._sought = id(source), tape.turn
