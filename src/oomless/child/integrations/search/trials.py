@@ -11,6 +11,7 @@ from typing import Any
 from oomless.child.process.lifecycle import lifecycle
 from oomless.protocol.channel import channel
 from oomless.protocol.events.memory import SearchTrial
+from oomless.protocol.plan import PLAN
 
 _NEVER = 1 << 30  # set as a bit in the oldest generation's threshold, so that the usual one can come back
 
@@ -28,6 +29,17 @@ class Outcome:
 def _hold_full_collections() -> None:
     """Put them off: our observers make many objects, and would bring on one that the real run does not get."""
     gc.set_threshold(*gc.get_threshold()[:2], gc.get_threshold()[2] | _NEVER)
+
+
+def _age_at_the_next_step() -> None:
+    """The steps that are skipped would bring the trial's model into the oldest generation, where garbage waits."""
+    from oomless.child.tracking.tracker import modules
+
+    def age(phase: str) -> None:
+        modules.before_each_step = [hook for hook in modules.before_each_step if hook is not age]
+        gc.collect(1)
+
+    modules.before_each_step.append(age)
 
 
 class Trials:
@@ -74,6 +86,8 @@ class Trials:
         is_first, self.current = self.current is None, trial
         channel.name_process(f"trial {trial.number}")
         _hold_full_collections()
+        if lifecycle.is_observing and not PLAN.full:
+            _age_at_the_next_step()
         if self.is_on_the_card():
             from oomless.child.device import driver
             from oomless.child.tracking.tracker import ooms, timeline
