@@ -3,6 +3,7 @@
 import ast
 import copy
 import itertools
+import pickle
 from typing import Any
 
 _OPERATIONS = (ast.Attribute, ast.BinOp, ast.Call, ast.Compare, ast.JoinedStr, ast.Subscript, ast.UnaryOp)
@@ -75,5 +76,6 @@ def reported(node: ast.expr) -> ast.expr:
     """Outside a followed loop, and for torch.compile, it runs as it was written."""
     if not any(isinstance(each, _OPERATIONS) for each in ast.walk(node)):
         return node
-    both = ast.IfExp(through("is_tracing", at=node), _Reporter().visit(copy.deepcopy(node)), node)
+    twin = pickle.loads(pickle.dumps(node))  # several times as fast as `deepcopy`
+    both = ast.IfExp(through("is_tracing", at=node), _Reporter().visit(twin), node)
     return ast.copy_location(both, node)

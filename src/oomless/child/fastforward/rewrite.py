@@ -50,7 +50,7 @@ def _skimmable(loop: syntax.Loop) -> ast.stmt:
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, filename: str, original: ast.Module) -> None:
         self._filename, self._masks = filename, selections.masks(original)
-        loops = (node for node in ast.walk(original) if isinstance(node, (ast.For, ast.While)))
+        loops = (node for node in syntax.nodes_of(original) if isinstance(node, syntax.Loop))
         self._steered = {(loop.lineno, loop.col_offset) for loop in loops if syntax.may_use_the_gpu(loop, original)}
         self._depth = 0  # in those loops
         self._nesting = 0  # in anything that can run more than once
@@ -183,7 +183,7 @@ class _PackageLoader(SourceFileLoader):
         """A module with a training loop is rewritten too, though it does not become the user's."""
         if b"backward(" in (source := self.get_data(self.path)):
             original = ast.parse(source, self.path)
-            loops = (node for node in ast.walk(original) if isinstance(node, syntax.Loop))
+            loops = (node for node in syntax.nodes_of(original) if isinstance(node, syntax.Loop))
             if any(syntax.called_name(node) == "backward" for loop in loops for node in syntax.reach(loop, original)):
                 return compile_packages(source, self.path, original)
         return super().get_code(fullname)

@@ -56,8 +56,7 @@ def is_bystander(module: object) -> bool:
 def is_users_package(module: object) -> bool:
     """Return whether the user's code imports it to run or to steer its steps, and no integration knows it."""
     package = str(module).partition(".")[0]
-    is_imported = any(package in syntax.imported(tree) for tree in user_code.trees.values())
-    return is_imported and package not in LIBRARIES and not is_bystander(module)
+    return syntax.is_imported([package]) and package not in LIBRARIES and not is_bystander(module)
 
 
 def is_watched(frame: FrameType) -> bool:

@@ -26,9 +26,9 @@ def _terms(mask: ast.expr) -> list[ast.expr]:
 @functools.cache
 def masks(tree: ast.Module) -> dict[Position, ast.expr]:
     """Return the comparisons that are used as an index, at once or through a name."""
-    used = [term for node in ast.walk(tree) for index in _indices(node) for term in _terms(index)]
+    used = [term for node in syntax.nodes_of(tree) for index in _indices(node) for term in _terms(index)]
     names = {term.id for term in used if isinstance(term, ast.Name)}
-    flows = (flow for node in ast.walk(tree) for flow in syntax.flows(node))
+    flows = (flow for node in syntax.nodes_of(tree) for flow in syntax.flows(node))
     used += [term for target, value in flows if getattr(target, "id", "") in names for term in _terms(value)]
     return {(term.lineno, term.col_offset): term for term in used if syntax.is_ranking(term)}
 

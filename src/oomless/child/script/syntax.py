@@ -3,7 +3,7 @@
 import ast
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import TypeGuard
 
@@ -21,9 +21,14 @@ def called_name(node: ast.AST) -> str | None:
 
 
 @functools.cache
+def nodes_of(tree: ast.AST) -> list[ast.AST]:
+    return list(ast.walk(tree))
+
+
+@functools.cache
 def functions(tree: ast.Module) -> dict[str, list[ast.FunctionDef]]:
     found: dict[str, list[ast.FunctionDef]] = {}
-    for node in ast.walk(tree):
+    for node in nodes_of(tree):
         if isinstance(node, ast.FunctionDef):
             found.setdefault(node.name, []).append(node)
     return found
@@ -155,25 +160,37 @@ def accumulations(nodes: list[ast.AST]) -> Iterator[tuple[ast.expr, ast.AST]]:
 
 @functools.cache
 def words(tree: ast.AST) -> set[object]:
-    return {getattr(node, key, None) for node in ast.walk(tree) for key in ("attr", "id", "arg")} | {
-        node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)
+    return {getattr(node, key, None) for node in nodes_of(tree) for key in ("attr", "id", "arg")} | {
+        node.value for node in nodes_of(tree) if isinstance(node, ast.Constant)
     }
 
 
 @functools.cache
 def imported(tree: ast.Module) -> set[str]:
     """Return the packages."""
-    names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    names = [alias.name for node in nodes_of(tree) if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module or "" for node in nodes_of(tree) if isinstance(node, ast.ImportFrom)]
     return {name.partition(".")[0] for name in names}
 
 
-def is_named(names: list[str]) -> bool:
-    """Return whether the user's source has one of these as a name, an attribute or a key."""
-    return any(word in words(tree) for word in names for tree in user_code.trees.values())
+def _words_in_functions(tree: ast.Module) -> set[object]:
+    return set[object]().union(*(words(body) for some in functions(tree).values() for body in some))
 
 
-def is_named_in_a_function(names: list[str]) -> bool:
-    """The same, for the part of it that a library can call."""
-    bodies = (body for tree in user_code.trees.values() for some in functions(tree).values() for body in some)
-    return any(not words(body).isdisjoint(names) for body in bodies)
+class _InAnyFile:
+    """What a function finds in all of the user's files. A project may have hundreds, and each is read once."""
+
+    def __init__(self, find: Callable[[ast.Module], Iterable[object]]) -> None:
+        self._find, self._files = find, 0
+        self._found: set[object] = set()
+
+    def __call__(self, names: Iterable[object]) -> bool:
+        if self._files < len(user_code.trees):
+            new, self._files = list(user_code.trees.values())[self._files :], len(user_code.trees)
+            self._found.update(*map(self._find, new))
+        return not self._found.isdisjoint(names)
+
+
+is_named = _InAnyFile(words)  # one of these, as a name, an attribute or a key
+is_named_in_a_function = _InAnyFile(_words_in_functions)  # the same, for the part that a library can call
+is_imported = _InAnyFile(imported)

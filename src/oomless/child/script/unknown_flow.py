@@ -17,10 +17,17 @@ _ABOUT_SHAPES = re.compile("could not be broadcast|must match the size|cannot be
 class Flow:
     lines: frozenset[int]
     computed: frozenset[str]  # from an unknown value
+    holders: frozenset[str]  # those of them that were only handed one. How many items they hold is known.
     chosen: frozenset[str]  # set, or spelt out, only under a test of one
 
     def reaches(self, node: ast.AST) -> bool:
-        return _holds(node, self.lines) or not _words(node).isdisjoint(self.computed)
+        return _holds(node, self.lines) or self._names_one(node)
+
+    def _names_one(self, node: ast.AST) -> bool:
+        named = _words(node) & self.computed
+        if not named or (named <= self.holders and syntax.called_name(node) == "len"):
+            return False
+        return _word(node) in named or any(map(self._names_one, ast.iter_child_nodes(node)))
 
     def steers(self, test: ast.AST) -> bool:
         return self.reaches(test) or not _words(test).isdisjoint(self.chosen)
@@ -102,12 +109,16 @@ def _holds(node: ast.AST, lines: frozenset[int]) -> bool:
     return any(node.lineno <= line <= node.end_lineno for line in lines)  # type: ignore[attr-defined]
 
 
+def _word(node: ast.AST) -> str | None:
+    """Return the place or the string that this node is."""
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return repr(node.value)
+    return ast.unparse(node) if syntax.is_place(node) else None
+
+
 @functools.cache
 def _words(node: ast.AST) -> frozenset[str]:
-    """The places and the strings that a node names."""
-    parts = list(ast.walk(node))
-    texts = {repr(part.value) for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, str)}
-    return frozenset(texts | {ast.unparse(part) for part in parts if syntax.is_place(part)})
+    return frozenset(filter(None, map(_word, ast.walk(node))))
 
 
 def _written(statement: ast.AST) -> set[str]:
@@ -142,17 +153,18 @@ def _paths(statement: ast.AST) -> set[str]:
 
 @functools.cache
 def _flow(filename: str, lines: frozenset[int]) -> Flow:
-    found, before = Flow(lines, frozenset(), frozenset()), None
+    found, before = Flow(lines, frozenset(), frozenset(), frozenset()), None
     statements = [node for node in ast.walk(user_code.trees[filename]) if isinstance(node, (ast.stmt, ast.NamedExpr))]
     while lines and found != before:
-        before, computed, chosen = found, set(found.computed), set(found.chosen)
+        before, holders, chosen = found, set(found.holders), set(found.chosen)
+        assigned = set(found.computed - found.holders)
         for statement in statements:
             value = getattr(statement, "value", None)
             is_over_values = isinstance(statement, ast.For) and not _words(statement.iter).isdisjoint(found.computed)
             if is_over_values or (value is not None and found.reaches(value)):
-                computed |= _written(statement)
-            computed |= _receiver(statement, found)
+                assigned |= _written(statement)
+            holders |= _receiver(statement, found)
             if isinstance(statement, ast.If) and found.steers(statement.test):
                 chosen |= _paths(statement).union(*map(_written, ast.walk(statement)))
-        found = Flow(lines, frozenset(computed), frozenset(chosen))
+        found = Flow(lines, frozenset(assigned | holders), frozenset(holders - assigned), frozenset(chosen))
     return found
