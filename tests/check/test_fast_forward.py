@@ -4,25 +4,7 @@ import dataclasses
 
 import generated_loops
 import pytest
-
-SETUP = """
-    import os, random, time, torch
-    from torch import nn
-    from torch.utils.data import DataLoader
-
-    model = nn.Sequential(nn.Embedding(100, 32), nn.Linear(32, 1024), nn.GELU(), nn.Linear(1024, 32)).cuda()
-    optimizer = torch.optim.SGD(model.parameters())
-    TOO_LONG = 200_000
-
-    def step(tokens=16):
-        tokens = torch.ones(tokens, dtype=torch.long) if isinstance(tokens, int) else tokens
-        model(tokens.cuda()).mean().backward()
-        optimizer.step()
-
-    def padded(rows):
-        return nn.utils.rnn.pad_sequence(list(rows), batch_first=True)
-"""
-
+from small_loops import SETUP
 
 # A bank that cuts itself back or is emptied, beside sizes that rise, are drawn, or are large once.
 BANKS = (31, 84, 126, 376, 449)
@@ -536,6 +518,14 @@ LATE_CHANGES = {
         import re
         for number in range(100_000):
             step(TOO_LONG if re.fullmatch("7{5}", str(number)) else 16)
+    """,
+    "a size that passes a test on its way": """
+        for number in range(100_000):
+            step(max(16, TOO_LONG - 100 * abs(number - 61_234)))
+    """,
+    "two periods in one test": """
+        for number in range(1_000_000):
+            step(TOO_LONG if number % 48 == 0 and number % 1000 == 0 and number > 500_000 else 16)
     """,
     "the size of a set": """
         seen = set()
@@ -1149,3 +1139,45 @@ def test_setting_of_an_object_that_was_handed_a_loss_is_believed(project):
                 model = model.module
     """
     project.rehearse(SETUP, script).fits()
+
+
+def test_length_of_a_buffer_of_unknown_values_is_believed(project):
+    script = """
+        buffer = []
+        for _ in range(1000):
+            action = model(torch.ones(16, dtype=torch.long).cuda()).argmax().item()
+            buffer.append(action)
+            if len(buffer) >= 128:
+                step(len(random.sample(buffer, 128)))
+    """
+    project.rehearse(SETUP, script).fits()
+
+
+def test_steps_that_each_train_a_new_copy_of_the_model_are_skipped(project):
+    script = """
+        import copy
+        for _ in range(100_000):
+            learner = copy.deepcopy(model)
+            for _ in range(8):
+                learner(torch.ones(16, dtype=torch.long).cuda()).mean().backward()
+            optimizer.step()
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 100
+
+
+def test_epochs_are_skipped_whose_generator_logs_the_time_left(project):
+    script = """
+        import collections
+        def logged(loader):
+            recent, start = collections.deque(maxlen=20), time.time()
+            for at, batch in enumerate(loader):
+                yield batch
+                recent.append(time.time())
+                if at % 10 == 0:
+                    print(int((time.time() - start) / (at + 1) * (len(loader) - at)), "seconds left")
+        loader = DataLoader(torch.ones(16_000, 4).long(), 4)
+        for _ in range(300):
+            for _, tokens in enumerate(logged(loader)):
+                step(tokens)
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 150

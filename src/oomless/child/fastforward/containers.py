@@ -210,6 +210,10 @@ def lengthened(array: Any, axis: int, size: int) -> Any:
     """Return it as if more had been joined on along this axis, repeating what it has."""
     if type(array) is str:
         return (array * math.ceil(size / len(array)))[:size]
+    if state.is_kind_of_frame(type(array)):
+        rows, labels = array.take([at % len(array) for at in range(size)]), array.index.tolist()
+        labels += _next_keys(labels, size - len(labels))
+        return rows.set_axis(labels) if len(labels) == size else rows
     shape = (*array.shape[:axis], size, *array.shape[axis + 1 :])
     is_large = torch.Size(shape).numel() > 16 * shadows.SMALL_FLOATS
     if not isinstance(array, Tensor):

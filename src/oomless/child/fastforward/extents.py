@@ -105,7 +105,7 @@ def _held_in(value: Any) -> Iterable[tuple[Any, Any]]:
         return [(id(table), dict.get(table, value)) for table in _dictionaries]
     if kind.__module__.startswith("pyarrow") and hasattr(kind, "to_pydict"):
         return dict(value.to_pydict()).items()
-    if kind.__module__.startswith("pandas") and kind.__name__ in ("DataFrame", "Series"):
+    if state.is_kind_of_frame(kind):
         return [("values", value.to_numpy())]
     if kind.__module__.startswith("pathlib"):
         return [("name", str(value))]

@@ -72,6 +72,7 @@ class _Program:
         seen = {site: path.seen[site] if path.has_siblings else quantities[site].seen for site in choices}
         self._tests = [*path.conditions, *(f"among({formula}, {seen[site]!r})" for site, formula in choices.items())]
         self.formulas, self.follows = _followed(path, live), path.may_follow
+        self.returned = [(name, value) for name, value in path.runs[-1].returned.items() if name in live]
         self._tests += [
             f"({self.formulas[name]}) <= {most!r}" for name, most in bounds.items() if name in self.formulas
         ]
@@ -240,6 +241,8 @@ class Forecast:
             except Exception:  # a variable is missing, or out of range
                 continue
             values[self._blocks] += program.path.returns.get(after, 0)
+            for name, value in program.returned:
+                values.setdefault(name, value)
             return program
         return None
 

@@ -42,6 +42,10 @@ class KeptSizes:
         if place.loop.reads_a_store:
             self._elements = landing.mean_elements or place.notes.proportion.usual_elements
         self._step_bytes = place.notes.proportion.bytes_for(self._elements) if self._elements else None
+        is_drawn = len(place.loop.input_rises) == 2 and bool(place.arrival.runs[-1].draws)
+        self._needs_a_sample = is_drawn and not self._elements and place.notes.turn_heads == 1
+        if self._needs_a_sample and (means := place.notes.proportion.means):
+            (self._elements, self._step_bytes), self._needs_a_sample = means, False
 
     @property
     def shares_of_latest(self) -> list[float]:
@@ -52,7 +56,8 @@ class KeptSizes:
     def _may_vary(self) -> bool:
         arrival = self._place.arrival
         is_varied = any(run.quantities or run.is_data_varied for run in arrival.runs)
-        return is_varied or arrival.is_drifting or bool(self._notes.lookups.rows)
+        works = [run.work_bytes for run in arrival.runs]
+        return is_varied or arrival.is_drifting or bool(self._notes.lookups.rows) or min(works) < max(works) * 0.99
 
     @property
     def may_have_a_trend(self) -> bool:
@@ -62,6 +67,8 @@ class KeptSizes:
     def reach(self, block_bytes: float) -> float:
         """Return for how many steps it is known how they change."""
         place, notes, limit = self._place, self._notes, math.inf
+        if self._needs_a_sample and place.loop.turns < _MOST_UNCLEAR_TURNS:
+            return 0
         if self.may_have_a_trend:
             most_bytes = allocator.free_and_total_bytes()[1] * _TREND_SHARE * self._iterations / self.blocks
             limit = max(notes.trend.reach(notes.lookups.position, block_bytes, most_bytes), notes.shortest_jump + 3)

@@ -27,6 +27,7 @@ _DRIFTING_RUNS, _STEADY_RUNS = 3, 24  # so many surprises among so many runs
 _DISUSED_TURNS = 32
 _MOST_VARIANTS = 6
 _TOP_RUNS = 3
+_FEWEST_MISSES = 2
 
 
 @functools.lru_cache(maxsize=4096)
@@ -42,6 +43,10 @@ def names_in(formula: str) -> frozenset[int]:
 def checked(formula: str) -> str:
     """Mark one that a forecast may not be able to work out for many steps at once."""
     return f"each({formula}, {', '.join(f'v[{name}]' for name in sorted(names_in(formula)))})"
+
+
+def is_checked(formula: str) -> bool:
+    return formula.startswith("each(")
 
 
 def is_opaque(test: Test) -> bool:
@@ -120,10 +125,22 @@ class Quantity:
 
     seen: set[Any] = field(default_factory=set)
     most_values: int = 32  # each of so many is run; of more, only the largest
+    _usual_blocks: dict[Hashable, int] = field(default_factory=dict)  # that a step keeps, by its tests
+    _misses: int = 0  # in a row. Only running each value fills such a cache.
 
     @property
     def is_choice(self) -> bool:
-        return len(self.seen) < self.most_values
+        return len(self.seen) < self.most_values or self._misses >= _FEWEST_MISSES
+
+    def is_a_miss(self, value: Any, tests: list[Test], kept_blocks: int) -> bool:
+        """Return whether a step with a new value has kept more than others do, as with a cache by length."""
+        key = frozenset((test.site, test.answer) for test in tests if not is_checked(test.formula))
+        if value in self.seen:
+            self._usual_blocks[key] = max(kept_blocks, 0)
+        elif key in self._usual_blocks:
+            self._misses = self._misses + 1 if kept_blocks > self._usual_blocks[key] else 0
+            return self._misses > 0
+        return False
 
 
 @dataclass(kw_only=True)
@@ -135,6 +152,7 @@ class Run:
     changes: dict[int, Change]
     values: Values  # at its end
     quantities: dict[Site, Any]  # traced numbers
+    unlikely_sizes: dict[Site, Any]  # that were tested, or come from the clock. They count only if the path drifts.
     draws: dict[int, Callable[[], Any]]  # by variable: a way to draw it again
     sources: frozenset[int]  # of data, that it took from
     models: list[int]  # that were called
@@ -142,6 +160,7 @@ class Run:
     launches: int
     is_data_varied: bool
     level: Level  # at its end
+    returned: Values = field(default_factory=dict)  # the variables that have come back into reach, as they were
 
 
 def _leave_out_returns(run: Run, last: Run, watched: set[int]) -> None:
@@ -150,6 +169,7 @@ def _leave_out_returns(run: Run, last: Run, watched: set[int]) -> None:
         if change.kind is Kind.LENGTH or name in watched:
             if name not in last.changes and change.after == last.values.get(name):
                 del run.changes[name]
+                run.returned |= {name: change.after} if change.before is None else {}
             elif change.before is None and name in last.changes and last.changes[name].before is not None:
                 run.changes[name] = last.changes[name]
 

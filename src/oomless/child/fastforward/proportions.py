@@ -9,7 +9,7 @@ import torch
 _LAGS = 3  # a loader may fetch ahead, and a step's variables live until the next has made its own
 _FEWEST_STEPS, _MOST_STEPS = 8, 64
 _TOLERANCE, _FURTHEST = 0.03, 2
-_FIRST_REACH = 256  # steps
+_LEAST_REACH = 256  # steps
 
 
 def are_alike(elements: int, others: int) -> bool:
@@ -33,6 +33,14 @@ class Proportion:
     @property
     def usual_elements(self) -> float:
         return statistics.fmean([step[_LAGS - 1] for step in self._steps][-_FEWEST_STEPS:] or [0])
+
+    @property
+    def means(self) -> tuple[float, float] | None:
+        """Of the elements of a batch and of the bytes that its step has kept, once there are enough for a sample."""
+        if len(self._steps) < _MOST_STEPS:
+            return None
+        *_, elements, size_bytes = map(statistics.fmean, zip(*self._steps, strict=True))
+        return elements, max(size_bytes, 0.0)
 
     @property
     def light_elements(self) -> int:
@@ -70,5 +78,5 @@ class Trend:
     def reach(self, position: int, block_bytes: float, most_bytes: float) -> float:
         """Return over how many steps the slope adds no more than this. It is trusted only a little beyond its past."""
         slope = abs(self.slope(position, block_bytes))
-        reach = 8 * (position - self._latest[0]) if self._latest else 0
-        return min(max(reach, _FIRST_REACH), math.sqrt(2 * most_bytes / slope) if slope else math.inf)
+        reach = max(8 * (position - self._latest[0]), _LEAST_REACH) if self._latest else min(2 * position, _LEAST_REACH)
+        return min(reach, math.sqrt(2 * most_bytes / slope) if slope else math.inf)

@@ -15,6 +15,7 @@ from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.growth import Fillers
 from oomless.child.fastforward.hidden import hidden_counters
+from oomless.child.fastforward.identities import Identities
 from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.paths import Change, Path, Run, Values
 from oomless.child.fastforward.pulls import pulls
@@ -43,6 +44,7 @@ class _Turn:
     values: Values
     limits: dict[int, int]  # of each length or count that has one
     fronts: dict[int, int]  # the id of each list's first item
+    lengths: dict[int, int]  # the variable that each container's is, by its id
     launches: int
     work_bytes: int
 
@@ -84,7 +86,7 @@ class Recorder:
         self.emptied: dict[int, bool] = {}  # the lists that steps take items from, and whether at the front
         self.banks: set[int] = set()  # the full ones, from which each new item drives the oldest
         self.models: list[int] = []  # called in this turn
-        self._model_keys: dict[int, int] = {}  # by id
+        self._identities = Identities()
         self._latest: Values = {}  # of all that was ever read
         self._in_reach: set[int] = set()  # at the latest head
         self._joins: set[tuple[int, int, int]] = set()  # in this turn: an axis, and its size before and after `cat`
@@ -105,10 +107,8 @@ class Recorder:
             kernels.in_front_of("cat", key)(join)
 
     def note_model(self, model: Any) -> None:
-        """One that each step puts together from the same layers, as `model[:2]` is, counts as the same."""
         if len(self.models) < _MOST_MODELS:
-            layers = hash((type(model), *map(id, model._modules.values() or [model])))
-            self.models.append(self._model_keys.setdefault(id(model), layers))
+            self.models.append(self._identities.of(model))
 
     def snapshot(self, running: list[Loop], frames: list[FrameType]) -> Snapshot:
         in_use = [loop.cursor for loop in running if loop.cursor]
@@ -178,12 +178,16 @@ class Recorder:
         values, sources = turn.values | draws.values, snapshot.followed.items()
         tests = [test for test in tape.tests if paths.is_opaque(test) or paths.holds(test, values)]
         stepped = {site: number for site, number in tape.steps if not number.is_used and type(number) is TracedInt}
+        stepped = {s: n for s, n in stepped.items() if paths.holds(Test(s, n.formula, True, {plain(n)}), values)}
+        clock_name = self.meters["clock"]  # as in an estimate of the time left
+        unlikely = {s: n for s, n in stepped.items() if n.is_ranked or clock_name in paths.names_in(n.formula)}
         return Run(
             loop=turn.loops[-1],
             tests=tests + self._limits(turn, changes, running),
             changes=changes,
             values=self.values(snapshot),
-            quantities={s: n for s, n in stepped.items() if paths.holds(Test(s, n.formula, True, {plain(n)}), values)},
+            quantities={site: number for site, number in stepped.items() if site not in unlikely},
+            unlikely_sizes=unlikely,
             draws=draws.samplers(),
             sources=frozenset(name for name, _ in sources if self.names.of(name, "taken") in changes),
             models=self.models,
@@ -223,6 +227,9 @@ class Recorder:
             after = plain(reading.value)
             value = scalars.last_stored(reading.subject, after) if reading.kind is Kind.SCALAR else reading.value
             formula = value.formula if getattr(value, "turn", None) == number else None
+            if before is None and reading.kind is Kind.LENGTH and (alias := turn.lengths.get(id(reading.subject))):
+                formula = f"v[{alias}] + {after - turn.values[alias]}"  # as when an inner loop's dataset holds it too
+                before = turn.values[alias] if after != turn.values[alias] else None
             if formula is not None and not paths.names_in(formula) <= turn.values.keys() | draws.values.keys():
                 formula = None
             if name in turn.fronts and after == before and _front(reading.subject) != turn.fronts[name]:
@@ -282,6 +289,9 @@ class Recorder:
             values=values,
             limits=limits,
             fronts={name: front for name in values if (front := _front(snapshot.readings[name].subject))},
+            lengths={
+                id(each.subject): name for name in values if (each := snapshot.readings[name]).kind is Kind.LENGTH
+            },
             launches=driver.launches(),
             work_bytes=_work_bytes(),
         )

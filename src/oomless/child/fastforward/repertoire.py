@@ -3,6 +3,7 @@
 import collections
 import itertools
 from collections.abc import Hashable
+from typing import Any
 
 from oomless.child.fastforward import paths, state
 from oomless.child.fastforward.draws import draws
@@ -30,7 +31,10 @@ class Repertoire:
 
     def take_in(self, run: Run, head: Hashable, new: Path, flags: Flags) -> Path:
         """Return the path from this head that the run belongs to. `new` leads where it led, in case there is none."""
-        general = path = self._general_path(run, head, new)
+        change, is_a_miss = run.changes.get(self._blocks), False
+        for site, number in run.quantities.items():
+            is_a_miss |= self.quantities[site].is_a_miss(plain(number), run.tests, change.stride if change else 0)
+        general = path = self._general_path(run, head, new, is_a_miss)
         if (constants := general.variant_for(run)) is not None:
             path = self.known[head].setdefault((general, constants), Path(new.target, new.depth, new.ends_turn_of))
             general.variants[constants], general.era, path.is_ambiguous = path, -1, True
@@ -40,21 +44,23 @@ class Repertoire:
                 other.passed_over += 1
                 if (other.target, other.depth) != (path.target, path.depth):
                     other.is_ambiguous = path.is_ambiguous = True
-        change, is_surprise = run.changes.get(self._blocks), path.note(run, {self._blocks}, self._restless)
+        is_surprise = path.note(run, {self._blocks}, self._restless)
         path.returns[self.arrival] = change.stride if change and self._blocks not in run.changes else 0
         self._note_quantities(run, path)
         draws.note_work(run.work_bytes)
         self.era += draws.count_erratic(path.erratic_draws)
-        has_changed = self._has_flipped(path, flags), self._is_novel(run.tests), path.has_other_constants
+        flipped = self._newly_flipped(path, flags)
+        has_changed = bool(flipped), self._is_novel(run.tests), path.has_other_constants
         self.era += any(has_changed) or (is_surprise and not path.is_drifting)
-        path.era, path.is_settled = self.era, path.is_settled and not tape.is_full
+        changes_weights = any(type(flag) is tuple for flag in flipped)  # which no forecast does for it
+        path.era, path.is_settled = self.era, path.is_settled and not (tape.is_full or is_a_miss or changes_weights)
         for one, other in itertools.permutations(filter(None, general.variants.values()), 2):
             one.is_settled &= one.follows.isdisjoint(other.follows)
         return path
 
-    def _general_path(self, run: Run, head: Hashable, new: Path) -> Path:
+    def _general_path(self, run: Run, head: Hashable, new: Path, is_a_miss: bool) -> Path:
         """Steps that test alike may take from other loaders, as in a mix of tasks. Their quantities tell them apart."""
-        key = new.target, new.depth, tuple(dict.fromkeys((test.site, test.answer) for test in run.tests))
+        key = new.target, new.depth, is_a_miss, tuple(dict.fromkeys((test.site, test.answer) for test in run.tests))
         path, siblings = self.known[head].setdefault((key, run.sources), new), self._siblings[head, key]
         siblings.add(path)
         for each in siblings:
@@ -62,6 +68,7 @@ class Repertoire:
         return path
 
     def _note_quantities(self, run: Run, path: Path) -> None:
+        run.quantities |= run.unlikely_sizes if path.is_drifting else {}
         for site, number in run.quantities.items():
             self.quantities[site].seen.add(plain(number))
             path.seen[site].add(plain(number))
@@ -97,13 +104,13 @@ class Repertoire:
         self._answers |= answers
         return is_novel
 
-    def _has_flipped(self, path: Path, flags: Flags) -> bool:
-        """Return whether a flag differs from the path's earlier runs, and no other path has shown that since."""
+    def _newly_flipped(self, path: Path, flags: Flags) -> list[Any]:
+        """Return the flags that differ from the path's earlier runs, if no other path has shown that since."""
         seen = self._flags.setdefault(path, collections.deque(maxlen=_REMEMBERED_FLAGS))
         if any(not state.flips(each, flags) for each in reversed(seen)):
-            return False
+            return []
         flips = state.flips(seen[-1], flags) if seen else set()
         seen.append(flags)
         news = [flip for flip in flips if self._flips.get(flip, -1) <= path.era]
         self._flips |= dict.fromkeys(news, self.era + 1)
-        return bool(news)
+        return [flag for _, _, flag in news]

@@ -34,6 +34,7 @@ from oomless.child.fastforward.state import (
     fields,
     inner_iterators,
     is_kind_of_array,
+    is_kind_of_frame,
     range_of_keys,
     slots_of,
 )
@@ -103,7 +104,7 @@ class Snapshot:
             elif value is True or value is None:
                 flags[label] = value
             elif kind is torch.nn.Parameter:
-                flags[label] = "trains" if value.requires_grad else "frozen"
+                flags[label] = value.requires_grad, value.numel()
 
     def _followed(self, name: int, value: Any, place: Place | None, depth: int) -> None:
         self.followed[name] = value
@@ -128,6 +129,8 @@ class Snapshot:
         kind, own = type(value), attributes(value)
         if kind.__module__.startswith(("pandas", "datasets.arrow_dataset")):
             self.tables[name] = value
+            if is_kind_of_frame(kind):
+                self.readings[self._names.of(name, 0)] = Reading(Kind.AXIS, len(value.index), place, value)
         elif issubclass(kind, queue.Queue) and isinstance(items := own.get("queue"), (list, collections.deque)):
             self.readings[name] = Reading(Kind.LENGTH, len(items), None, items, most=value.maxsize or None)
         elif kind.__name__ == "Synchronized" and type(plain(number := value.value)) in (int, float):

@@ -190,19 +190,23 @@ def is_kind_of_array(kind: type) -> bool:
     return issubclass(kind, torch.Tensor) or (numpy is not None and kind in (numpy.ndarray, numpy.memmap))
 
 
-# By holder and key: True, None, or whether a weight "trains" or is "frozen". Any other value is left out.
+def is_kind_of_frame(kind: type) -> bool:
+    return kind.__name__ in ("DataFrame", "Series") and kind.__module__.startswith("pandas")
+
+
+# By holder and key: True, None, or whether a weight trains and its size. Any other value is left out.
 Flags = dict[int, dict[Hashable, Any]]
 
 
-def flips(before: Flags, after: Flags) -> set[Hashable]:
+def flips(before: Flags, after: Flags) -> set[tuple[int, Hashable, Any]]:
     """Return what has changed. Of a holder that is new, only weights count; a None only if the user's code names it."""
-    found: set[Hashable] = set()
+    found: set[tuple[int, Hashable, Any]] = set()
     for holder, now in after.items():
         if (then := before.get(holder)) != now:
             for key in {*now, *(then or ())}:
                 states = now.get(key, False), (then or {}).get(key, False)
                 is_switch = True in states or (None in states and syntax.is_named([str(key)]))
-                if states[0] != states[1] and (str in map(type, states) or (then is not None and is_switch)):
+                if states[0] != states[1] and (tuple in map(type, states) or (then is not None and is_switch)):
                     found.add((holder, key, states[0]))
     return found
 

@@ -1,6 +1,7 @@
 """Numbers that remember how they were computed from the loop's variables, and the tape of what was decided by them."""
 
 import functools
+import itertools
 import math
 import operator
 import sys
@@ -42,6 +43,7 @@ _BYSTANDING_PARTS += tuple(
 _BYSTANDING_PARTS += ("lightning.fabric.loggers", "lightning_fabric.loggers")
 
 Site = tuple[int, int]  # the id of a code object, and an offset in it
+_test_sites: dict[Site, Hashable] = {}
 
 
 @functools.cache
@@ -66,6 +68,14 @@ def is_watched(frame: FrameType) -> bool:
 
 def site_of(frame: FrameType) -> Site:
     return id(frame.f_code), frame.f_lasti
+
+
+def _test_site(frame: FrameType) -> Hashable:
+    """By its place in the source, since Python may compile one test twice. Before 3.11 that is only a line."""
+    if (site := site_of(frame)) not in _test_sites:
+        positions = itertools.islice(getattr(frame.f_code, "co_positions", tuple)(), frame.f_lasti // 2, None)
+        _test_sites[site] = site[0], frame.f_lineno, *next(positions, ())[2:]
+    return _test_sites[site]
 
 
 class Cut(BaseException):
@@ -116,7 +126,7 @@ class Tape:
         if self.is_full or is_bystander(frame.f_globals.get("__name__")):
             return
         test, last = (
-            Test((id(frame.f_code), frame.f_lineno), formula, answer, others, user_code.is_users(frame)),
+            Test(_test_site(frame), formula, answer, others, user_code.is_users(frame)),
             self.tests[-1] if self.tests else None,
         )
         is_repeat = last is not None and (last.site, last.formula, last.answer) == (test.site, formula, False)
@@ -143,6 +153,7 @@ class Traced:
     is_stepped = False  # it moves in steps, as a quotient does, so it may pick a size or an entry
     looked_up_at: Site | None = None  # in a dict or a set, which then compares it with the key that it finds
     is_used = False  # by another traced operation
+    is_ranked = False  # against another number, after which `max` or the script may still hand it on
     box: Any = None  # the scalar of NumPy's that it stands for
     __array_priority__ = -1.0  # such a scalar leaves arithmetic to us, and an array does not
 
@@ -225,9 +236,10 @@ def apply(frame: FrameType, function: Callable[..., Any], form: str, *operands: 
 
 def conclude(frame: FrameType, result: Any, formula: str, operands: Sequence[Any], is_stepping: bool) -> Any:
     """Return a number with its formula, or note a truth value on the tape."""
+    is_test = type(value := unboxed(result)) is bool
     for operand in filter(is_live, operands):
-        operand.is_used = True
-    if type(value := unboxed(result)) is bool:
+        setattr(operand, "is_ranked" if is_test else "is_used", True)
+    if is_test:
         tape.note(frame, formula, value)
     elif is_live(number := traced(value, formula)):
         number.box = None if result is value else result

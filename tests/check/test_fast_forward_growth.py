@@ -1,0 +1,82 @@
+"""What grows by other ways than one like item in each step: weights, caches by size, and lists with two names."""
+
+import pytest
+from small_loops import SETUP
+
+OUTGROWING = {
+    "a weight that is replaced by a larger one": """
+        points = nn.Parameter(torch.zeros(1, 1 << 22, device="cuda"))
+        for number in range(1, 100_000):
+            step()
+            if number % 1000 == 0:
+                points = nn.Parameter(torch.cat([points, points[:1]]).detach())
+    """,
+    "layers that are unfrozen one by one": """
+        frozen = nn.ParameterList(torch.zeros(1 << 22) for _ in range(40)).cuda().requires_grad_(False)
+        waiting = iter(frozen)
+        for number in range(1, 40_000):
+            (model(torch.ones(16, dtype=torch.long).cuda()).mean() + sum(each[0] for each in frozen)).backward()
+            if number % 1000 == 0:
+                next(waiting).requires_grad_(True)
+    """,
+    "a cache by a length that rises": """
+        masks = {}
+        for number in range(100_000):
+            step(tokens := torch.ones(16 + number // 500, dtype=torch.long))
+            if len(tokens) not in masks:
+                masks[len(tokens)] = torch.zeros(len(tokens), len(tokens), 256, device="cuda")
+    """,
+    "a cache by a length that is drawn": """
+        masks = {}
+        for _ in range(100_000):
+            step(tokens := torch.ones(random.randint(16, 1000), dtype=torch.long))
+            if len(tokens) not in masks:
+                masks[len(tokens)] = torch.zeros(len(tokens), len(tokens), 2, device="cuda")
+    """,
+    "a list that the dataset holds too": """
+        rows, labelled = torch.utils.data.TensorDataset(torch.ones(100_000, 4).long()), list(range(1000))
+        for _ in range(40):
+            for tokens, in DataLoader(torch.utils.data.Subset(rows, labelled), 32):
+                step(tokens)
+            step(len(labelled))
+            labelled += range(len(labelled), len(labelled) + 2400)
+    """,
+    "graphs over a sequence that gets longer in each pass": """
+        for epoch in range(30):
+            tokens, total = torch.ones(8, 1, dtype=torch.long).cuda(), 0
+            for _ in range(10 + 10 * epoch):
+                total = total + model(tokens).mean()
+                tokens = torch.cat([tokens, tokens[:, :1]], dim=1)
+            total.backward()
+    """,
+}
+
+
+@pytest.mark.parametrize("kind", OUTGROWING)
+def test_growth_reaches_its_true_size(project, kind):
+    assert project.rehearse(SETUP, "random.seed(0)\n", OUTGROWING[kind]).failure
+
+
+def test_outputs_of_drawn_lengths_are_kept_at_their_mean_size(project):
+    script = """
+        random.seed(0)
+        kept = []
+        for _ in range(10_000):
+            kept.append(model(torch.ones(random.randint(8, 600), dtype=torch.long).cuda()).detach())
+    """
+    mean_bytes = 304 * 32 * 4
+    assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx(10_000 * mean_bytes, rel=0.25)
+
+
+@pytest.mark.parametrize("addition", ["log.loc[epoch] = [0.5]", "log = pandas.concat([log, row], ignore_index=True)"])
+def test_data_frame_that_logs_each_epoch_has_all_its_rows(project, addition):
+    script = f"""
+        import pandas
+        log, row = pandas.DataFrame(columns=["loss"]), pandas.DataFrame({{"loss": [0.5]}})
+        for epoch in range(3000):
+            for _ in range(1000):
+                step()
+            {addition}
+        assert log.index.tolist() == list(range(3000))
+    """
+    assert not project.rehearse(SETUP, script).fits().notes("Less was skipped")
