@@ -80,3 +80,25 @@ def test_data_frame_that_logs_each_epoch_has_all_its_rows(project, addition):
         assert log.index.tolist() == list(range(3000))
     """
     assert not project.rehearse(SETUP, script).fits().notes("Less was skipped")
+
+
+BANKS = {
+    "deques in a dict": ("collections.defaultdict(lambda: collections.deque(maxlen=SIZE))", "True"),
+    "lists that the script limits": ("[[] for _ in range(100)]", "len(banks[label]) < SIZE"),
+}
+
+
+@pytest.mark.parametrize(("size", "verdict"), [(100, "fits"), (400, "out_of_memory")])
+@pytest.mark.parametrize("kind", BANKS)
+def test_bank_for_each_class_grows_to_its_limit_and_no_further(project, kind, size, verdict):
+    banks, has_room = BANKS[kind]
+    script = f"""
+        import collections
+        SIZE, banks = {size}, {banks}
+        for labels in DataLoader(torch.randint(100, (200_000,)), 16):
+            step()
+            for label in labels.tolist():
+                if {has_room}:
+                    banks[label].append(torch.empty(8192, device="cuda"))
+    """
+    assert project.rehearse(SETUP, script).verdict == verdict

@@ -17,12 +17,13 @@ from torch import Tensor
 
 from oomless.child.device import placeholders, shadows
 from oomless.child.fastforward import state
+from oomless.child.fastforward.shelves import Shelves
 from oomless.child.fastforward.traced import plain
 from oomless.child.tracking.tensors import tensors_in
 from oomless.child.tracking.tracker import allocator
 
 _MOST_ITEMS, _MOST_RENEWED, _MOST_COMPARED = 5_000_000, 100_000, 64
-MOST_COPIES = 4000  # of items, with memory of their own; the rest are repeats, and filler takes their memory
+_MOST_COPIES, _MANY_BLOCKS = 4000, 10_000
 
 
 @dataclass
@@ -34,6 +35,11 @@ class Repeats:
     count: int
     companion: "weakref.ref[Any]"  # a tensor of the newest. Their filler goes with that.
     left: int = 0  # that the script has not put other items in place of
+
+
+def most_copies() -> int:
+    """Of items, with memory of their own. Filler takes that of the rest, since many blocks slow each look at them."""
+    return max(int(_MOST_COPIES / max(allocator.level().blocks / _MANY_BLOCKS, 1) ** 2), 64)
 
 
 def _next_keys(keys: list[Any], count: int) -> list[Any]:
@@ -110,6 +116,8 @@ def _typical(items: Reversible[Any], shares: Sequence[float]) -> Any:
 def resize(container: Any, size: int, period: int, shares: Sequence[float] = ()) -> set[int]:
     """Bring a container to a size by repeating its last `period` items, which takes no memory. Return their ids."""
     more = min(size - len(container), _MOST_ITEMS)
+    if isinstance(container, Shelves):
+        return container.fill(more)
     if isinstance(container, state.Slots):
         filled = container.whole[: len(container)]
         repeated = resize(filled, max(size, len(filled)), period)
@@ -155,8 +163,12 @@ def copied(item: Any, depth: int = 4) -> Any:
     return twin
 
 
-def entries(container: Any) -> list[tuple[Any, Any]]:
-    return list(container.items() if isinstance(container, dict) else enumerate(container))
+def items_in(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, (dict, Shelves)) else container
+
+
+def _entries(container: Any) -> Iterable[tuple[Any, Any]]:
+    return container.items() if isinstance(container, (dict, Shelves)) else enumerate(container)
 
 
 def _tensors_of(item: Any) -> Iterator[Tensor]:
@@ -174,16 +186,16 @@ def _bytes_of(item: Any) -> int:
 @_spare_keys_apart()
 def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tuple[int, Repeats | None]:
     """Give repeats memory of their own, the oldest first. Return how many there were, and those that are left."""
-    repeats = [(key, item) for key, item in entries(holder) if id(item) in repeated][len(repeated) :]
+    repeats = [(key, item) for key, item in _entries(holder) if id(item) in repeated][len(repeated) :]
     if not repeats or next(_tensors_of(repeats[-1][1]), None) is None:
         return len(repeats), None
     most_bytes += allocator.level().allocated_bytes
     with contextlib.suppress(torch.cuda.OutOfMemoryError, TypeError), allocator.probing():
-        for count, (key, item) in enumerate(repeats[:MOST_COPIES]):
+        for count, (key, item) in enumerate(repeats[: most_copies()]):
             if count % 8 == 1 and allocator.level().allocated_bytes >= most_bytes:
                 break
             holder[key] = copied(item)
-    left = sum(id(item) in repeated for _, item in entries(holder))
+    left = sum(map(repeated.__contains__, map(id, items_in(holder))))
     left = left if left > len(repeated) else 1
     companion = weakref.ref(next(_tensors_of(holder[repeats[-1][0]])))
     return len(repeats), Repeats(name, repeated, left, companion, left)

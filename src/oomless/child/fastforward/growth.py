@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from oomless.child.fastforward import state
-from oomless.child.fastforward.containers import MOST_COPIES, Repeats, entries
+from oomless.child.fastforward.containers import Repeats, items_in, most_copies
 from oomless.child.tracking.tracker import allocator, inventory
 
 _MATERIAL_SHARE = 0.005  # of the card
@@ -102,9 +102,9 @@ class Fillers:
         fillers = [filler for filler in self._fillers if filler.tensors]
         shared = [filler.repeats for filler in fillers if filler.repeats and filler.repeats.count > 1]
         for name in {repeats.name for repeats in shared} & readings.keys():
-            counts = collections.Counter(id(item) for _, item in entries(readings[name].container))
+            counts = collections.Counter(map(id, items_in(readings[name].container)))
             for repeats in (repeats for repeats in shared if repeats.name == name):
-                repeats.left = min(sum(counts[each] for each in repeats.ids), repeats.count)
+                repeats.left = min(sum(map(counts.__getitem__, repeats.ids & counts.keys())), repeats.count)
         shares = (filler.repeats.left / filler.repeats.count if filler.repeats else 1 for filler in fillers)
         return sum(round(each.blocks * share) - len(each.tensors) for each, share in zip(fillers, shares, strict=True))
 
@@ -114,7 +114,7 @@ class Fillers:
         if len(devices) > 1:
             devices.sort(key=lambda device: -len(leak.blocks.keys() & allocator.snapshot(device)[0].keys()))
         filler = _Filler([], blocks, {} if repeats else leak.blocks, repeats)
-        sizes = itertools.islice(itertools.cycle(leak.blocks.values()), min(blocks, MOST_COPIES))
+        sizes = itertools.islice(itertools.cycle(leak.blocks.values()), min(blocks, most_copies()))
         filler.tensors = filler_tensors(size_bytes, sizes, torch.device("cuda", devices[0]))
         self._fillers.append(filler)
         self._recent_blocks.clear()

@@ -19,6 +19,7 @@ from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Values
 from oomless.child.fastforward.proportions import are_alike
 from oomless.child.fastforward.recorder import Recorder
+from oomless.child.fastforward.shelves import Shelves
 from oomless.child.fastforward.snapshot import Snapshot
 from oomless.child.fastforward.sources import Source
 from oomless.child.fastforward.state import Kind, Reading
@@ -83,7 +84,7 @@ class Skim:
             reading, is_named = snapshot.readings[name], syntax.is_named(recorder.names.keys(name)[-1:])
             if is_named and reading.kind is Kind.NUMBER and type(value) is int and reading.place:
                 self._counters[name] = reading.place, value
-            elif is_named and reading.kind is Kind.LENGTH and type(reading.subject) is not state.Slots:
+            elif is_named and reading.kind is Kind.LENGTH and type(reading.subject) not in (state.Slots, Shelves):
                 self._lengths[name] = reading
 
     def cuts_off(self, frame: FrameType, inputs: Sequence[Tensor]) -> bool:

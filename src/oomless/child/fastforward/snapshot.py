@@ -18,6 +18,7 @@ import torch
 
 from oomless.child.device import shadows
 from oomless.child.fastforward import stack
+from oomless.child.fastforward.shelves import Shelves
 from oomless.child.fastforward.state import (
     COUNTDOWNS,
     ISLICE_STOP,
@@ -197,7 +198,10 @@ class Snapshot:
             if filled in self._growing or list.__getitem__(container, -1) is None:
                 self.readings[filled] = Reading(Kind.LENGTH, len(slots := Slots(container)), None, slots, most=size)
         is_of_layers = place is not None and place.key == "_modules"  # each new one changes the steps
-        if name in self._growing and not (base is dict and (size <= _MOST_NAMES or is_of_layers)):
+        is_left_out = name in self._growing and not (base is dict and (size <= _MOST_NAMES or is_of_layers))
+        if base in (dict, list) and (is_left_out or size > (_MOST_ENTRIES if base is dict else _MOST_ITEMS)):
+            self._shelves(name, functools.partial(dict.values if base is dict else list.__iter__, container))
+        if is_left_out:
             return
         if base in (list, tuple):
             if size > 8 and not (place and type(place.holder) is dict and "_modules" in place.holder):
@@ -208,6 +212,12 @@ class Snapshot:
             self._take(name, container, list(dict.items(container)) if base is dict else (), depth)
         elif base is dict:
             self.dictionaries.append(container)
+
+    def _shelves(self, name: int, values: Callable[[], Iterable[Any]]) -> None:
+        if (shelves := Shelves.among(values)) is not None:
+            self.readings[self._names.of(name, ("all",))] = Reading(
+                Kind.LENGTH, len(shelves), None, shelves, most=shelves.most
+            )
 
     def _whole_keys(self, name: int, container: dict[Any, Any]) -> None:
         """Keys that rise may be a window on the steps. Those in no order, as of rows, end with their range."""
