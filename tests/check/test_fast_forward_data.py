@@ -384,3 +384,27 @@ def test_iterator_may_call_the_next_of_its_base_class(project):
             step(ones(next(lengths)))
     """
     assert project.rehearse(SETUP, script).fits().report["steps_run"] < 100
+
+
+def test_long_row_in_a_late_shard_is_run(project):
+    script = """
+        def shard(number):
+            lengths = random.Random(number).choices(range(8, 32), k=400)
+            return list(map(ones, [*lengths, TOO_LONG if number == 17 else 8]))
+        for number in range(30):
+            for tokens in DataLoader(shard(number), 4, collate_fn=padded):
+                step(tokens)
+    """
+    assert project.rehearse(SETUP, script).failure["epoch"] == 18
+
+
+def test_largest_of_many_loaders_is_run_though_rounds_pick_them_at_random(project):
+    script = """
+        rows = [ones(1, TOO_LONG if at == 83 else 8).expand(400, -1) for at in range(100)]
+        clients = [DataLoader(TensorDataset(each), 4) for each in rows]
+        for _ in range(500):
+            for client in random.sample(range(100), 3):
+                for tokens, in clients[client]:
+                    step(tokens)
+    """
+    assert project.rehearse(SETUP, "random.seed(0)\n", script).failure

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -51,7 +52,18 @@ class Rows(Data):
         self.is_exact = lengths.is_exact(dataset)
         self.stored: list[Tensor | None] = []  # once they are read
         self.has_shown_all = False  # in an earlier pass
+        self.before: Rows | None = None  # that the same lines have iterated
         self._first_keys: Any = None
+
+    @property
+    def is_another_shard(self) -> bool:
+        """Whether its rows have other sizes than those before, in whatever order. Later ones may have any."""
+        if self.before is None or not self.is_varied or self.name == "Subset":  # see `with_longest_rows`
+            return False
+        sums = ([sizes.sum().item() for sizes in each.stored if sizes is not None] for each in (self, self.before))
+        return (
+            operator.ne(*sums) if any(each is not None for each in self.stored) else self.largest != self.before.largest
+        )
 
     def in_place_of(self, keys: Any) -> Any:
         """A cache by name would miss the rows whose steps were skipped, so later passes repeat a batch that was run."""
@@ -320,7 +332,9 @@ class Loaders:
         key = attributes(dataset).get("_fingerprint") or id(dataset)  # Trainer makes its Arrow datasets anew each time
         if key not in self._rows or self._rows[key].rows not in (None, _length(dataset)):
             rows, origin = Rows(dataset), (type(dataset), tuple(frame.f_lineno for frame in user_code.frames()))
-            rows.total = self._by_origin.get(origin, rows).total  # a guess, for a stream that each epoch makes anew
+            rows.before = self._by_origin.get(origin)
+            rows.total = (rows.before or rows).total  # a guess, for a stream that each epoch makes anew
+            rows.batches_run = rows.before.batches_run if rows.before and rows.before.is_another_shard else 0
             self._rows[key] = self._by_origin[origin] = rows
             with contextlib.suppress(TypeError):  # a list cannot say when it goes
                 weakref.finalize(dataset, self._rows.pop, id(dataset), None)
@@ -354,6 +368,9 @@ class Loaders:
             rows.is_wanted_whole, rows.mixed_in = any(each is not None for each in rows.stored), set()
             rows.is_sampled |= not rows.is_exact
         return any(rows.is_wanted_whole for rows in partial)
+
+    def shards(self, passes: range) -> list[Rows]:
+        return [rows for rows in self.passes[passes.start : passes.stop] if rows.passes <= 1 and rows.is_another_shard]
 
     def row_lengths(self) -> RowLengths | None:
         """Return how the longest row of the data in use compares with the others."""

@@ -1,5 +1,6 @@
 """How far a loop may jump: as far as its paths, its sizes, its data and its growth allow."""
 
+import collections
 import math
 import time
 from collections.abc import Hashable, Iterator
@@ -28,12 +29,14 @@ _CHECKS, _DRIFTING_CHECKS = 4, 12  # evenly spaced landings
 _ENDLESS_STREAM = 2_100_000  # batches that one jump takes from a stream whose end is not known
 _STREAM_REACH = 500  # times what has been taken of it, so that a short stream gets no long forecasts
 _LEAST_SECONDS, _MOST_SECONDS = 0.08, 5.0  # of one forecast
+_SHARD_SECONDS = 16.0
 
 
 class Planner:
     def __init__(self, recorder: Recorder, carrier: Carrier) -> None:
         self._recorder, self._carrier = recorder, carrier
         self._seconds: dict[Hashable, float] = {}  # for a forecast, by the loop's site
+        self._shard_seconds: dict[Hashable, float] = collections.defaultdict(float)  # the same, for its datasets
 
     def forecast(self, place: Place) -> Forecast:
         recorder, head, waiting = self._recorder, place.head, draws.waiting()
@@ -98,6 +101,7 @@ class Planner:
         landing = self._land(place, outlook, self._lead(place, outlook, forecast, is_growing), crest)
         if landing is not None and (
             loaders.needs_another_pass(notes.passes, landing.iterations)
+            or self._reads_on(place)
             or self._carrier.renew_banks(place.arrival, place.snapshot, landing.iterations)
         ):
             return None
@@ -105,6 +109,15 @@ class Planner:
             factor = 4 if landing and landing.iterations * 8 > foreseen else 0.25
             self._seconds[place.loop.site] = min(max(seconds * factor, _LEAST_SECONDS), _MOST_SECONDS)
         return landing
+
+    def _reads_on(self, place: Place) -> bool:
+        """If each turn has a dataset of its own, all are run for as long as there is time for reading."""
+        if place.notes.turn_heads == 1 or not loaders.shards(place.notes.passes):
+            return False
+        self._shard_seconds[place.loop.site] += place.notes.turn_seconds
+        if not (has_time := self._shard_seconds[place.loop.site] < _SHARD_SECONDS):
+            channel.caveat(f"Each turn at {place.loop.place} has other data. What was not read may be larger.")
+        return has_time
 
     def _is_held(self, place: Place) -> bool:
         loop, notes, arrival = place.loop, place.notes, place.arrival

@@ -100,6 +100,7 @@ class Tables:
         self._largest: dict[int, tuple[int, set[int]]] = {}  # by a list's id: its length, and the ids of those rows
         self._earlier: dict[int, list[Any]] = {}  # by id: the numbers that it held when it was last measured
         self._swaps: dict[int, tuple[int | None, int]] = {}  # by length: the row asked for, and the one handed out
+        self._handed_out: set[tuple[int, int]] = set()  # lengths and rows
 
     def watch(self, snapshot: Snapshot, names: state.Names, growing: set[int]) -> None:
         found, self.growing = (
@@ -219,15 +220,17 @@ class Tables:
                 for row in (row for wanted in self._wanted[size, is_numbers].values() for row in wanted):
                     ahead = c + int((row - third) % size // stride) - lookups.position
                     yield from [max(ahead, 0)] if ahead >= -1 else []
-            elif (
-                is_innermost
-                and not is_numbers
-                and len({first, second, third}) > 1
-                and (self._longest.get(size) or size in self._swaps)
-            ):
-                if size not in self._swaps:  # rows are picked in no order, so any may come at any time
-                    self._swaps[size] = None, plain(self._longest[size].pop())
-                yield 0
+            elif not is_numbers and len({first, second, third}) > 1:  # rows are picked in no order
+                yield from [0] if self._hands_out_the_longest(size, is_innermost) else []
+
+    def _hands_out_the_longest(self, size: int, is_innermost: bool) -> bool:
+        """In place of the next row that is asked for. An outer loop does that only for rows that no inner one has."""
+        waiting = [row for row in self._longest.get(size, ()) if is_innermost or (size, row) not in self._handed_out]
+        if waiting and size not in self._swaps:
+            self._longest[size].remove(row := waiting[-1])
+            self._swaps[size] = None, plain(row)
+            self._handed_out.add((size, row))
+        return bool(waiting) or (is_innermost and size in self._swaps)
 
 
 tables = Tables()
