@@ -408,3 +408,17 @@ def test_largest_of_many_loaders_is_run_though_rounds_pick_them_at_random(projec
                     step(tokens)
     """
     assert project.rehearse(SETUP, "random.seed(0)\n", script).failure
+
+
+def test_long_row_that_only_a_late_epoch_would_draw_is_made_and_run(project):
+    script = """
+        class Rows(torch.utils.data.Dataset):
+            __len__ = lambda self: 20_000
+            __getitem__ = lambda self, at: ones(TOO_LONG if at == 4242 else 16)
+        sampler = torch.utils.data.WeightedRandomSampler(torch.ones(20_000), 400, generator=torch.manual_seed(0))
+        loader = DataLoader(Rows(), 4, sampler=sampler, collate_fn=padded)
+        for _ in range(1000):
+            for tokens in loader:
+                step(tokens)
+    """
+    assert project.rehearse(SETUP, script).failure

@@ -102,3 +102,38 @@ def test_bank_for_each_class_grows_to_its_limit_and_no_further(project, kind, si
                     banks[label].append(torch.empty(8192, device="cuda"))
     """
     assert project.rehearse(SETUP, script).verdict == verdict
+
+
+@pytest.mark.parametrize("sizes", ["numpy.full(100, 16)", "torch.tensor([16, 16])"])
+def test_size_that_rises_in_an_array_is_not_skipped_past(project, sizes):
+    script = f"""
+        import numpy
+        sizes = {sizes}
+        for _ in range(100):
+            for _ in range(500):
+                step(int(sizes.max()))
+            sizes += 1000
+    """
+    assert project.rehearse(SETUP, script).failure
+
+
+def test_size_that_rises_with_the_epoch_is_still_skipped_through(project):
+    script = """
+        for epoch in range(5000):
+            for _ in range(500):
+                step(16 + epoch)
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 200
+
+
+def test_rare_step_keeps_as_rarely_in_an_epoch_whose_count_starts_higher(project):
+    script = """
+        rare = []
+        for epoch in range(3):
+            for number, _ in enumerate(range(8000), epoch * 8000):
+                step()
+                if number % 100 == 99:
+                    rare.append(number)
+        assert len(rare) == 240, len(rare)
+    """
+    assert not project.rehearse(SETUP, script).fits().notes("Less was skipped")

@@ -49,6 +49,7 @@ class Rows(Data):
         self.mixed_in: set[Any] = set()  # the phases in which those were tried together
         self.share = 1.0  # of its rows that the latest pass has come to, where another pass would draw others
         self.is_wanted_whole = False  # passes are skipped that would come to the rest
+        self.has_read_all = False  # of those, as far as there was time
         self.is_exact = lengths.is_exact(dataset)
         self.stored: list[Tensor | None] = []  # once they are read
         self.has_shown_all = False  # in an earlier pass
@@ -82,14 +83,11 @@ def _shuffler(sampler: Any) -> Any:
     return sampler if getattr(sampler, "shuffle", True) else None
 
 
-def _longest_rows(stored: Tensor, shuffler: Any) -> list[int]:
-    """Of all that it can draw."""
-    rows = torch.arange(len(stored), device="cpu")
+def _drawable_rows(count: int, shuffler: Any) -> Tensor:
     if isinstance(shuffler, data.WeightedRandomSampler):
-        rows = shuffler.weights.cpu().nonzero().flatten()
-    elif isinstance(shuffler, data.SubsetRandomSampler):
-        rows = torch.as_tensor(shuffler.indices, device="cpu")
-    return list(map(int, rows[lengths.longest_rows(stored[rows])]))
+        return shuffler.weights.cpu().nonzero().flatten()
+    is_listed = isinstance(shuffler, data.SubsetRandomSampler)
+    return torch.as_tensor(shuffler.indices, device="cpu") if is_listed else torch.arange(count, device="cpu")
 
 
 def _spread(first: int, end: int) -> Iterator[int]:
@@ -222,11 +220,25 @@ class Feed(Source):
         keys, maxima, stored = list(self._data.long_rows), Maxima({}), next(iter(self._data.stored), None)
         # They may fall to a pass that is skipped, or to a rank that is left out.
         if stored is not None and (self._data.is_wanted_whole or representatives.present()):
-            keys += _longest_rows(stored, self._shuffler)
+            rows = _drawable_rows(len(stored), self._shuffler)
+            keys += rows[lengths.longest_rows(stored[rows])].tolist()
         for at, key in enumerate(keys):
-            with contextlib.suppress(Exception):
-                maxima.add(at, extents.of(self._batches._dataset_fetcher.fetch([key] if self._is_batched else key)))
+            maxima.add(at, self._extent_of_row(key))
         return [keys[at] for at in sorted(maxima.positions)]
+
+    def _extent_of_row(self, key: Any) -> Extent:
+        with contextlib.suppress(Exception):
+            return extents.of(self._batches._dataset_fetcher.fetch([key] if self._is_batched else key))
+        return {}
+
+    def _read_all_rows(self) -> None:
+        """Nothing that is stored tells which are longest, and this pass draws only some."""
+        rows, maxima = self._data, Maxima({})
+        keys, deadline = _drawable_rows(rows.rows or 0, self._shuffler), sources.effort_seconds() + rows.budget_seconds
+        places = itertools.takewhile(lambda _: sources.effort_seconds() < deadline, _spread(0, len(keys)))
+        read = len([maxima.add(key := int(keys[at]), self._extent_of_row(key)) for at in places])
+        rows.rows_read, rows.has_read_all = max(rows.rows_read, read), True
+        rows.long_rows |= dict.fromkeys(maxima.positions)
 
     def _plans_a_mix(self, position: int) -> bool:
         """Another shuffle may bring the longest rows together, and a batch is padded to all of them."""
@@ -239,6 +251,8 @@ class Feed(Source):
             return False
         rows.mixed_in.add(self._phase)
         with rows.reading():
+            if rows.is_wanted_whole and not rows.has_read_all and rows.stored[0] is None:
+                self._read_all_rows()
             extreme = self._extreme_rows()
         self._mix = [*extreme, *(key for key in self._rows(position) if key not in extreme)][
             : len(self._rows(position))
@@ -365,7 +379,10 @@ class Loaders:
         partial = [rows for rows in self.passes[passes.start : passes.stop] if rows.share < _WHOLE_SHARE]
         partial = [rows for rows in partial if rows.share * repeats > 1 - _WHOLE_SHARE and not rows.is_wanted_whole]
         for rows in partial:
-            rows.is_wanted_whole, rows.mixed_in = any(each is not None for each in rows.stored), set()
+            rows.is_wanted_whole, rows.mixed_in = (
+                bool(rows.stored) and (rows.stored[0] is not None or not rows.is_exact),
+                set(),
+            )
             rows.is_sampled |= not rows.is_exact
         return any(rows.is_wanted_whole for rows in partial)
 

@@ -205,6 +205,11 @@ class Path:
         self.variants: dict[Hashable, Path | None] = {}  # by the constants in their tests
         self._surprises: collections.deque[bool] = collections.deque(maxlen=_STEADY_RUNS)
         self._has_changed_within_a_pass = False
+        self._is_steady_in_a_pass = True
+
+    def drifts_in(self, depth: int) -> bool:
+        """Return whether its sizes change within a pass of the loop at this depth, and not only from pass to pass."""
+        return self.is_drifting and not (self._is_steady_in_a_pass and self.ends_turn_of == depth)
 
     def variant_for(self, run: Run) -> Hashable | None:
         """Return the run's constants if a few take turns, as when one loop goes through several loaders.
@@ -235,6 +240,7 @@ class Path:
         self._top_runs += run.work_bytes >= self.work_bytes * 0.99
         self.work_bytes, self._launches = max(self.work_bytes, run.work_bytes), max(self._launches, run.launches)
         self._surprises.append(is_surprise)
+        self._is_steady_in_a_pass &= not (is_surprise and last is not None and last.loop is run.loop)
         self.is_drifting = sum(self._surprises) >= _DRIFTING_RUNS
         self.is_settled = last is not None and last.models == run.models and (self.is_drifting or not is_surprise)
         self.is_settled &= not self._may_be_erratic
@@ -314,7 +320,7 @@ class Path:
     def conditions(self) -> list[str]:
         """Those of the latest run, but for a check that a counter equals a number which moves with it, untraced."""
         tests = self.runs[-1].tests
-        if self.is_local and self in self.follows:
+        if self.is_local and self in self.follows and self.runs[-1].loop is self.runs[-2].loop:
             before = set(map(condition, self.runs[-2].tests))
             tests = [t for t in tests if not (t.answer and len(t.others or ()) == 1) or condition(t) in before]
         return list(dict.fromkeys(condition(test) for test in tests if not self._is_of_a_sentinel(test)))

@@ -62,9 +62,9 @@ class Planner:
         if self._is_held(place) or (not most_skimmed and self._is_held_for_its_sizes(place)):
             return None
         most: float = min(tables.stops(notes.lookups, not place.loop.is_over_epochs), default=math.inf)
-        most = min(most, most_skimmed or math.inf)
-        if place.loop.cursor is not None and place.loop.cursor.left is not None:
-            most = min(most, place.loop.cursor.left)
+        left = math.inf if place.loop.cursor is None or place.loop.cursor.left is None else place.loop.cursor.left
+        lead = place.loop.cursor is None if place.loop.is_over_epochs else 2  # at most
+        most = min(most, left, most_skimmed or notes.rises.limit(left, notes.shortest_jump, lead))
         bounds = {
             self._recorder.names.of(name, "taken"): plain(s.taken)
             + min(plain(s.taken) * _STREAM_REACH, _ENDLESS_STREAM)
@@ -182,7 +182,7 @@ class Planner:
         """Sizes may follow a counter in a way that is not traced, so some steps are run all along the way."""
         notes = place.notes
         notes.span = max(notes.span, outlook.covered)
-        is_drifting = any(path.is_drifting for path in outlook.last_turns)
+        is_drifting = any(path.drifts_in(place.depth) for path in outlook.last_turns)
         has_lead = place.loop.is_users and not place.loop.is_over_epochs
         limits: list[float] = [turn + has_lead for _, turn in outlook.records.values()]
         for path, runs in outlook.runs.items():
