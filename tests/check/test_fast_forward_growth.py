@@ -136,4 +136,4 @@ def test_rare_step_keeps_as_rarely_in_an_epoch_whose_count_starts_higher(project
                     rare.append(number)
         assert len(rare) == 240, len(rare)
     """
-    assert not project.rehearse(SETUP, script).fits().notes("Less was skipped")
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 100
