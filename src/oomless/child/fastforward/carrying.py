@@ -72,8 +72,8 @@ class Carrier:
         if elements is None or notes.turn_heads > 1 or self.debt is not None:
             notes.proportion.sizes.clear()
         else:
-            notes.proportion.note(elements, allocator.level().requested_bytes)
-            self._cycles[running[depth].site].note(notes.lookups.position, elements, allocator.level())
+            notes.proportion.note(elements, (level := allocator.level()).requested_bytes)
+            self._cycles[running[depth].site].note(notes.lookups.position, elements, level)
         if self.debt is not None and all(self.debt.loop is not outer.token for outer in running[:depth]):
             self._pay(self.debt, snapshot)
         elif notes.leak is not None and self.debt is None:
@@ -187,17 +187,17 @@ class Carrier:
         name = self._recorder.meters["blocks"]
         return float(landing.values[name] - place.values[name])
 
-    def debt_for(self, place: Place, landing: Landing) -> Debt | None:
+    def debt_for(self, place: Place, landing: Landing, sizes: KeptSizes) -> Debt | None:
         """Before the jump."""
         notes, scale = place.notes, 1.0
         notes.leak_tries = 0
         self._jump = place.arrival, landing.iterations
-        if (blocks := self._blocks(place, landing)) <= 0:
+        if sizes.blocks <= 0:
             return None
         if notes.leak is not None and notes.leak.blocks:
-            scale = KeptSizes(place, landing, blocks).scale(notes.leak.block_bytes)
+            scale = sizes.scale(notes.leak.block_bytes)
             notes.trend.note(notes.lookups.position, notes.leak.block_bytes)
-        return Debt(None if place.loop.is_over_epochs else place.loop.token, {}, round(blocks), scale, notes.leak)
+        return Debt(None if place.loop.is_over_epochs else place.loop.token, {}, round(sizes.blocks), scale, notes.leak)
 
     def _pay(self, debt: Debt, snapshot: Snapshot) -> None:
         self.debt = None

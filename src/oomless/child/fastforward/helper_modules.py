@@ -10,6 +10,7 @@ from types import CodeType, FunctionType
 
 from oomless.child.fastforward import rewrite
 from oomless.child.fastforward.traced import is_users_package
+from oomless.child.script import syntax
 
 _FRAMEWORKS = ("lightning", "pytorch_lightning")  # whose counters are followed without it
 _seen: set[object] = set()
@@ -25,9 +26,7 @@ def _rewrite(name: str) -> bool:
     if any(rewrite.is_rewritten(function.__code__) for function in functions):
         return False
     filename, source = inspect.getfile(module), inspect.getsource(module)
-    codes = [rewrite.compile_packages(source, filename, ast.parse(source, filename))]
-    for code in codes:
-        codes += [each for each in code.co_consts if type(each) is CodeType]
+    codes = syntax.codes_in(rewrite.compile_packages(source, filename, ast.parse(source, filename)))
     twins = {_key(code): code for code in codes if code.co_name.isidentifier()}
     for function in (each for each in functions if each.__code__.co_filename == filename):
         function.__code__ = twins.get(_key(function.__code__), function.__code__)

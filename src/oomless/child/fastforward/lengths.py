@@ -112,10 +112,10 @@ def _columns(holder: Any, rows: int, depth: int = 3) -> Iterator[Tensor]:
     kind = type(holder)
     if _is_arrow(holder):
         yield from _arrow_columns(holder) if len(holder) == rows else ()
-    elif kind.__module__.startswith("pandas") and kind.__name__ == "DataFrame":
+    elif state.is_kind_of_frame(kind) and holder.ndim == 2:
         for name in holder.columns:
             yield from _columns(holder[name].tolist(), rows)
-    elif kind.__name__ == "Series" or state.is_array(holder):
+    elif state.is_kind_of_frame(kind) or state.is_array(holder):
         if holder.ndim and len(holder) == rows and not getattr(holder, "is_cuda", False):
             found = _of_contents(holder)
             yield from _columns(holder.tolist(), rows) if holder.ndim == 1 and not found else found

@@ -236,7 +236,7 @@ class Feed(Source):
         rows, maxima = self._data, Maxima({})
         keys, deadline = _drawable_rows(rows.rows or 0, self._shuffler), sources.effort_seconds() + rows.budget_seconds
         places = itertools.takewhile(lambda _: sources.effort_seconds() < deadline, _spread(0, len(keys)))
-        read = len([maxima.add(key := int(keys[at]), self._extent_of_row(key)) for at in places])
+        read = len([maxima.add(key, self._extent_of_row(key)) for key in (int(keys[at]) for at in places)])
         rows.rows_read, rows.has_read_all = max(rows.rows_read, read), True
         rows.long_rows |= dict.fromkeys(maxima.positions)
 

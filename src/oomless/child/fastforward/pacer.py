@@ -169,8 +169,8 @@ class Pacer:
         """Make things as if the iterations before the landing had run. Return the time of day there."""
         meters = self._recorder.meters
         moved = {key: landing.values[name] - place.values[name] for key, name in meters.items()}
-        repeats, followed_bytes, debt = {}, ram.followed_bytes, self._carrier.debt_for(place, landing)
-        shares = KeptSizes(place, landing, moved["blocks"]).shares_of_latest
+        sizes, repeats, followed_bytes = KeptSizes(place, landing, moved["blocks"]), {}, ram.followed_bytes
+        debt, shares = self._carrier.debt_for(place, landing, sizes), sizes.shares_of_latest
         place.notes.proportion.sizes.clear()
         changed = (place.snapshot.readings[n] for n, before in place.values.items() if landing.values[n] != before)
         resized = {id(reading.subject) for reading in changed if reading.kind is Kind.LENGTH}

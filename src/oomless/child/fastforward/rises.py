@@ -5,7 +5,7 @@ import math
 from oomless.child.fastforward.paths import Path
 
 _FEWEST_RISES = 3
-_FEWEST_LEFT = 24  # turns. Of fewer, the two that the test may lose would be too large a share.
+_FEWEST_LEFT = 24  # turns. Of fewer, the few that the test may lose would be too large a share.
 
 
 class Rises:

@@ -20,6 +20,7 @@ from oomless.child.device import shadows
 from oomless.child.fastforward import stack
 from oomless.child.fastforward.shelves import Shelves
 from oomless.child.fastforward.state import (
+    CONTAINERS,
     COUNTDOWNS,
     ISLICE_STOP,
     WRAPPERS,
@@ -32,6 +33,7 @@ from oomless.child.fastforward.state import (
     Slots,
     SpareKey,
     attributes,
+    built_in_base,
     fields,
     inner_iterators,
     is_kind_of_array,
@@ -51,7 +53,6 @@ _DEEPEST = 24
 _ATOMS = {str, bytes, bool, type(None), torch.dtype, torch.device, torch.Size, torch.nn.Parameter, range}
 _NUMBERS = set(NUMBERS)
 _REGISTRIES = {dict, set, collections.OrderedDict}
-_SEQUENCES = (list, collections.deque, set, frozenset, tuple)
 _CODE = (types.FrameType, types.MethodType, types.FunctionType, types.CellType, functools.partial)
 
 
@@ -186,7 +187,7 @@ class Snapshot:
 
     def _container(self, name: int, container: Any, place: Place | None, depth: int) -> None:
         kind: Any = type(container)
-        base = _built_in_base(kind)
+        base = built_in_base(kind)
         size = base.__len__(container)
         if base not in (tuple, frozenset):
             most = container.maxlen if kind is collections.deque else None
@@ -258,7 +259,7 @@ def _reader(kind: type) -> Callable[..., None]:
     """Return the method of a snapshot that takes in a value of this type."""
     if is_kind_of_array(kind):
         return Snapshot._array
-    if issubclass(kind, (dict, *_SEQUENCES)):
+    if issubclass(kind, CONTAINERS):
         return Snapshot._container
     if issubclass(kind, Followed):
         return Snapshot._followed
@@ -267,11 +268,6 @@ def _reader(kind: type) -> Callable[..., None]:
     if kind in (*_CODE, Globals) or issubclass(kind, (types.ModuleType, type)):
         return Snapshot._code
     return Snapshot._bystander if _is_left_alone(kind) else Snapshot._object
-
-
-@functools.cache
-def _built_in_base(kind: type) -> Any:
-    return next(base for base in (dict, *_SEQUENCES) if issubclass(kind, base))
 
 
 def _is_left_alone(kind: type) -> bool:

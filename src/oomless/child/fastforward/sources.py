@@ -55,9 +55,7 @@ class Data:
         self.is_at_outlier = False  # the largest batch is never skipped, so it is no sample of those that are
         self.is_summed = False  # steps keep memory, so all batches count and not only the largest
         self.held: Held | None = None
-        self.heaviest_runs: dict[
-            Hashable, int
-        ] = {}  # the elements of batches that were held together, in each phase of the run
+        self.heaviest_runs: dict[Hashable, int] = {}  # the elements that were held together, in each phase
         self.recent_elements: collections.deque[int] = collections.deque(maxlen=_RECENT_BATCHES)
         self.is_of_settings = False  # each item has a loop of its own
         self.seconds_left = READING_SECONDS

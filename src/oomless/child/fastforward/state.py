@@ -30,6 +30,7 @@ WRAPPERS: dict[Any, int | None] = {
 }
 WRAPPERS |= {itertools.cycle: None, itertools.zip_longest: None}
 ISLICE_NEXT, ISLICE_STOP = 1, 2  # its other fields
+CONTAINERS = (dict, list, collections.deque, set, frozenset, tuple)
 
 
 class Kind(enum.Enum):
@@ -168,9 +169,15 @@ class SpareKey:
         return type(self).__bases__[1], (type(self).__bases__[1](self),)
 
 
+@functools.cache
+def built_in_base(kind: type) -> Any:
+    """Of a container. Its methods run no code of the script's."""
+    return next(base for base in CONTAINERS if issubclass(kind, base))
+
+
 def length_of(container: Any) -> int:
-    """Without running any code of the script's."""
-    return next(base for base in (dict, list, set, collections.deque) if isinstance(container, base)).__len__(container)
+    kind: Any = type(container)
+    return int(built_in_base(kind).__len__(container))
 
 
 def range_of_keys(container: dict[Any, Any]) -> range:

@@ -88,6 +88,11 @@ def is_summed(code: CodeType) -> bool:
     return code.co_name == "<genexpr>" and code.co_firstlineno in lines
 
 
+def codes_in(code: CodeType) -> list[CodeType]:
+    """Return it, and that of each function and class within."""
+    return [code, *(inner for each in code.co_consts if type(each) is CodeType for inner in codes_in(each))]
+
+
 def statements_around(filename: str, line: int) -> list[ast.stmt]:
     """The statements that hold a line, from the outermost in."""
     return [node for node in _holding(user_code.trees[filename], line) if isinstance(node, ast.stmt)]

@@ -6,7 +6,7 @@ import functools
 from types import CodeType
 from typing import Any
 
-from oomless.child.script import user_code
+from oomless.child.script import syntax, user_code
 from oomless.runtime.hooks.patching import around
 
 
@@ -22,10 +22,9 @@ def _key(code: CodeType) -> tuple[object, ...]:
 @functools.cache
 def _codes(tree: ast.Module, filename: str) -> dict[object, list[CodeType]]:
     found: dict[object, list[CodeType]] = collections.defaultdict(list)
-    waiting = [compile(tree, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)]  # it may be a cell
-    for code in waiting:
+    whole = compile(tree, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)  # it may be a cell
+    for code in syntax.codes_in(whole):
         found[_key(code)].append(code)
-        waiting += [each for each in code.co_consts if type(each) is CodeType]
     return found
 
 
