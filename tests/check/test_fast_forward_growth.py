@@ -33,6 +33,13 @@ OUTGROWING = {
             if len(tokens) not in masks:
                 masks[len(tokens)] = torch.zeros(len(tokens), len(tokens), 2, device="cuda")
     """,
+    "a buffer that doubles when it is full": """
+        buffer = torch.empty(2, 4096, device="cuda")
+        for number in range(100_000):
+            step()
+            if number == len(buffer):
+                buffer = torch.cat([buffer, buffer])
+    """,
     "a list that the dataset holds too": """
         rows, labelled = torch.utils.data.TensorDataset(torch.ones(100_000, 4).long()), list(range(1000))
         for _ in range(40):
@@ -137,3 +144,46 @@ def test_rare_step_keeps_as_rarely_in_an_epoch_whose_count_starts_higher(project
         assert len(rare) == 240, len(rare)
     """
     assert project.rehearse(SETUP, script).fits().report["steps_run"] < 100
+
+
+def test_what_steps_keep_at_random_is_kept_as_often(project):
+    script = """
+        random.seed(0)
+        kept = []
+        for _ in range(100_000):
+            step()
+            if random.random() < 0.004:
+                kept.append(torch.empty(1 << 18, device="cuda"))
+    """
+    assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx(400 << 20, rel=0.25)
+
+
+BUDGETS = {
+    "a sum": "number % 50 == 0 and sum(map(len, kept)) > 1 << 27",
+    "the card": "torch.cuda.memory_allocated() > 1 << 29",
+}
+
+
+@pytest.mark.parametrize("kind", BUDGETS)
+def test_bank_that_is_emptied_at_a_budget_stays_within_it(project, kind):
+    script = f"""
+        kept = []
+        for number in range(50_000):
+            step()
+            kept.append(torch.empty(1 << 14, device="cuda"))
+            if {BUDGETS[kind]}:
+                kept.clear()
+    """
+    assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx(1 << 29, rel=0.1)
+
+
+def test_variable_that_a_rare_step_keeps_is_kept_as_often(project):
+    script = """
+        kept = []
+        for number in range(120_000):
+            step()
+            output = torch.empty(1 << 18, device="cuda")
+            if number % 300 == 0:
+                kept.append(output)
+    """
+    assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx((400 + 17) << 20, rel=0.01)

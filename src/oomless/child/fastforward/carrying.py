@@ -26,7 +26,7 @@ _JOINING_LAUNCHES = 150_000
 _HEAD_LAUNCHES = 300  # what the least of steps costs, with all that is done at its head
 
 _AMPLE_STEPS = 10
-_MOST_TRIES = 2
+_MOST_TRIES, _MOST_WAITS = 2, 32
 _LEAST_HELD_BYTES = 4096  # for each step; less is a loss or a score
 
 
@@ -82,6 +82,11 @@ class Carrier:
                 notes.leak_phase = None
             elif arrival and arrival is notes.leak_phase and notes.leak_era == self._recorder.repertoire.era:
                 notes.leak.observe(arrival.runs[-1].work_bytes)
+                notes.leak_waits = 0
+            elif not notes.leak.blocks:
+                notes.leak_waits += 1
+                if notes.leak_waits > _MOST_WAITS:  # that path may never come again
+                    notes.leak_phase, notes.leak_waits = None, 0
 
     def renew_banks(self, path: Path, snapshot: Snapshot, steps: int) -> bool:
         """Give full banks the items that so many steps like the latest would. Return whether any has changed."""

@@ -38,6 +38,7 @@ class Outlook:
     last_turns: dict[Path, int] = field(default_factory=dict)  # the last iteration in which each path is taken
     records: dict[Site, tuple[Any, int]] = field(default_factory=dict)  # each quantity's largest value, and when
     draws: Values = field(default_factory=dict)  # that no path covers
+    keeping_draws: Values = field(default_factory=dict)  # with which a step keeps more than a steady forecast may
 
 
 @functools.cache
@@ -169,6 +170,8 @@ class Forecast:
                 ):
                     outlook.draws = {name: values[name] for name in draws[head].keys() & self.live}
                 break
+            if steady and not outlook.keeping_draws and values[self._blocks] > start[self._blocks]:
+                outlook.keeping_draws = {name: values[name] for name in draws[head].keys() & self.live}
             path, head = program.path, program.path.target
             outlook.last_turns[path] = outlook.covered
             outlook.runs[path] += 1

@@ -31,6 +31,7 @@ class Notes:
     lookups: Lookups = field(default_factory=Lookups)
     leak: growth.Leak | None = None
     leak_phase: Path | None = None  # it is measured after this path only: gradients outlive a micro-batch too
+    leak_waits: int = 0  # turns that have ended along another
     leak_era: int = 0  # in which it is measured: a step that needs more leaves no gaps by that
     leak_turn: int = 0  # in which it was last looked at
     leak_tries: int = 0  # to measure it anew, since the latest jump

@@ -120,6 +120,8 @@ class Pacer:
         tables.watch(snapshot, recorder.names, recorder.growing)
         # A step has to show the peak with what a jump has added.
         may_jump = self._carrier.debt is None and not hidden_counters.is_unclear_in(number)
+        if arrival is not None and hidden_counters.is_unclear_in(number):
+            arrival.is_settled = False
         self._carrier.after_snapshot(running, depth, arrival, snapshot)
         landing = place = None
         if arrival is not None:

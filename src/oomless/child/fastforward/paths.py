@@ -119,6 +119,12 @@ def _formula(name: int, changes: list[Change]) -> str | None:
     return f"v[{name}] + {stride!r}" if stride else None
 
 
+def _is_multiplied(changes: list[Change]) -> bool:
+    """As a buffer is that doubles when it is full."""
+    factors = [change.after / change.before for change in changes[-2:] if change.before]
+    return len(factors) == 2 and factors[0] > 1.1 and math.isclose(*factors, rel_tol=0.01)
+
+
 @dataclass
 class Quantity:
     """A number that moves in steps and leaves the traced arithmetic, perhaps as a size or an index."""
@@ -189,7 +195,8 @@ class Path:
         self.era = -1  # of its latest run
         self.is_drifting = False  # its sizes change from run to run, for a reason that is not in the data
         self.formulas: dict[int, str] = {}
-        self.returns: dict[Path | None, int] = {}  # blocks that come back or go again, by the path that it follows
+        self.returns: dict[Path | None, int] = {}  # blocks that it keeps beside its rule, by the path that it follows
+        self.usual_blocks: Any = None  # that it keeps when it follows itself
         self.is_settled = False
         self.is_local = False  # the constants in its tests have changed since the run before
         self.is_of_one_pass = False  # and not only such as change all the time, like the tokens in a batch
@@ -255,6 +262,8 @@ class Path:
             has_only_risen = not changes[-1].axis and all(change.stride >= 0 for change in changes)
             may_grow = kind is Kind.AXIS and changes[-1].stride > 0 and (changes[-1].is_joined or has_only_risen)
             if (may_grow or kind is Kind.LENGTH or name in watched) and turns and turns[-1] and sum(turns) < 3:
+                self.is_settled = False
+            if kind in (Kind.AXIS, Kind.LENGTH) and _is_multiplied(changes):
                 self.is_settled = False
             if kind is Kind.LEFT and changes[-1].before is None and len({c.after for c in changes}) > 1:
                 self.is_local = self.is_of_one_pass = True

@@ -147,6 +147,7 @@ class Planner:
             draws.force(outlook.draws, 1)
             return None
         draws.force(outlook.draws, outlook.covered - landing.iterations + 1)
+        draws.force(outlook.keeping_draws, 1)
         if crest == outlook.covered <= landing.iterations + lead:
             notes.resting_until = notes.lookups.position + crest + 1
         return landing

@@ -7,8 +7,8 @@ from typing import Any
 
 from oomless.child.fastforward import paths, state
 from oomless.child.fastforward.draws import draws
-from oomless.child.fastforward.paths import Path, Quantity, Run
-from oomless.child.fastforward.state import Flags
+from oomless.child.fastforward.paths import Change, Path, Quantity, Run
+from oomless.child.fastforward.state import Flags, Kind
 from oomless.child.fastforward.traced import Site, Test, plain, tape
 
 _FEWEST_VALUES, _MOST_VALUES = 8, 32
@@ -44,8 +44,7 @@ class Repertoire:
                 other.passed_over += 1
                 if (other.target, other.depth) != (path.target, path.depth):
                     other.is_ambiguous = path.is_ambiguous = True
-        is_surprise = path.note(run, {self._blocks}, self._restless)
-        path.returns[self.arrival] = change.stride if change and self._blocks not in run.changes else 0
+        is_surprise = self._note_run(run, path)
         self._note_quantities(run, path)
         draws.note_work(run.work_bytes)
         self.era += draws.count_erratic(path.erratic_draws)
@@ -55,8 +54,23 @@ class Repertoire:
         changes_weights = any(type(flag) is tuple for flag in flipped)  # which no forecast does for it
         path.era, path.is_settled = self.era, path.is_settled and not (tape.is_full or is_a_miss or changes_weights)
         for one, other in itertools.permutations(filter(None, general.variants.values()), 2):
-            one.is_settled &= one.follows.isdisjoint(other.follows)
+            one.is_settled &= other.is_disused or one.follows.isdisjoint(other.follows)
         return path
+
+    def _note_run(self, run: Run, path: Path) -> bool:
+        """What a rare step keeps of a variable shows only in the next, which replaces that. It is no rule of that one."""
+        change = run.changes.get(self._blocks)
+        kept_blocks = change.stride if change else 0
+        if self.arrival is path:
+            path.usual_blocks = kept_blocks
+        elif path.usual_blocks not in (None, kept_blocks):
+            before = run.values[self._blocks] - path.usual_blocks
+            run.changes[self._blocks] = Change(Kind.METER, before, run.values[self._blocks])
+            if not path.usual_blocks:
+                del run.changes[self._blocks]
+        is_surprise = path.note(run, {self._blocks}, self._restless)
+        path.returns[self.arrival] = kept_blocks - getattr(run.changes.get(self._blocks), "stride", 0)
+        return is_surprise
 
     def _general_path(self, run: Run, head: Hashable, new: Path, is_a_miss: bool) -> Path:
         """Steps that test alike may take from other loaders, as in a mix of tasks. Their quantities tell them apart."""
