@@ -187,3 +187,17 @@ def test_variable_that_a_rare_step_keeps_is_kept_as_often(project):
                 kept.append(output)
     """
     assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx((400 + 17) << 20, rel=0.01)
+
+
+@pytest.mark.parametrize("trim", ["kept = kept[-5000:]", "del kept[:-5000]"])
+def test_bank_that_is_cut_back_after_each_epoch_grows_to_that_length_and_keeps_it(project, trim):
+    script = f"""
+        kept = []
+        for _ in range(2000):
+            for _ in range(100):
+                step()
+                kept.append(torch.empty(1 << 14, device="cuda"))
+            {trim}
+        last = torch.empty(1 << 26, device="cuda")
+    """
+    assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx((312 + 256 + 17) << 20, rel=0.03)

@@ -39,6 +39,7 @@ from oomless.child.fastforward.stores import is_store, stores
 from oomless.child.fastforward.tables import tables
 from oomless.child.fastforward.thresholds import thresholds
 from oomless.child.fastforward.traced import TracedInt, is_bystander, is_live, is_tracing, plain, tape, unboxed
+from oomless.child.fastforward.trims import trims
 from oomless.child.script import user_code
 from oomless.runtime.hooks.patching import around
 
@@ -105,6 +106,8 @@ class Expressions:
         stores.note(traced.site_of(frame), form, value, operands)
         if form.startswith(("{}[{}]", "{}[({},", "{}[{},")):
             tables.note_index(*operands[:2])
+        if form in ("{}[{}:]", "{}[:{}]") and type(value) is list:
+            trims.note(traced.site_of(frame), operands[1])
         if type(value) is Tensor and value.numel() == 1 and (call := _CALL_BY_NAME.match(form)):
             scalars.follow_call(frame, call[1], value, operands)
         if followed := [each for each in operands if is_live(each) or id(each) in self._derived]:

@@ -83,6 +83,7 @@ class KeptSizes:
         """Return their mean size over no more than so many steps, as a share of the measured one."""
         if self._step_bytes:
             return self._step_bytes * self._iterations / self.blocks / block_bytes
-        slope = self._notes.trend.slope(self._notes.lookups.position, block_bytes)
+        trend, is_noisy = self._notes.trend, any(run.is_data_varied or run.draws for run in self._place.arrival.runs)
+        slope = (trend.confirmed_slope if is_noisy else trend.slope)(self._notes.lookups.position, block_bytes)
         rise = slope * min(self._iterations, most) / 2 if self._may_vary else 0.0
         return max(1 + rise / block_bytes, 0.5)

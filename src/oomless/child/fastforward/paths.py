@@ -172,7 +172,7 @@ class Run:
 def _leave_out_returns(run: Run, last: Run, watched: set[int]) -> None:
     """What another path has cleared away comes back, as a function's variables do in its first step. It is no rule."""
     for name, change in list(run.changes.items()):
-        if change.kind is Kind.LENGTH or name in watched:
+        if (change.kind is Kind.LENGTH and change.stride >= 0) or name in watched:
             if name not in last.changes and change.after == last.values.get(name):
                 del run.changes[name]
                 run.returned |= {name: change.after} if change.before is None else {}

@@ -68,9 +68,14 @@ class Trend:
 
     def __init__(self) -> None:
         self._latest: tuple[int, float] | None = None  # a position, and the size of a kept block there
+        self._earlier_slope = 0.0
 
     def note(self, position: int, block_bytes: float) -> None:
-        self._latest = position, block_bytes
+        self._earlier_slope, self._latest = self.slope(position, block_bytes), (position, block_bytes)
+
+    def confirmed_slope(self, position: int, block_bytes: float) -> float:
+        """The lesser of the last two, if they agree. Between batches of varied size, one alone is chance."""
+        return statistics.median([self.slope(position, block_bytes), self._earlier_slope, 0.0])
 
     def slope(self, position: int, block_bytes: float) -> float:
         return (block_bytes - self._latest[1]) / max(position - self._latest[0], 1) if self._latest else 0.0

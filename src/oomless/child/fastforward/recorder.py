@@ -1,6 +1,7 @@
 """Turn what happens between two heads of loops into a run of a path."""
 
 import collections
+import itertools
 import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch
 from oomless.child.device import driver, kernels, ram
 from oomless.child.fastforward import cursors, paths, stack, state
 from oomless.child.fastforward.clock import clock
+from oomless.child.fastforward.containers import card_bytes
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.growth import Fillers
 from oomless.child.fastforward.hidden import hidden_counters
@@ -26,6 +28,7 @@ from oomless.child.fastforward.sources import Source
 from oomless.child.fastforward.state import Kind, Reading
 from oomless.child.fastforward.tables import WatchedList
 from oomless.child.fastforward.traced import Test, TracedInt, is_bystander, plain, tape, traced
+from oomless.child.fastforward.trims import trims
 from oomless.child.script import syntax, user_code
 from oomless.child.tracking.tracker import allocator, inventory, timeline
 from oomless.common.user_code import is_ours
@@ -155,6 +158,7 @@ class Recorder:
             snapshot.readings[self.meters["clock"]].value = clock.now(round(max(seconds, _LEAST_SECONDS), 3))
             changes = self._changes(turn, found, snapshot, number)
             run = self._run(turn, changes, running, snapshot, launches=launches, work_bytes=work_bytes)
+            run.tests += trims.tests(number, self._lengths_of_banks(turn, snapshot))
             kept = sum(before is now.token for before, now in zip(turn.loops, running, strict=False))
             path = self.repertoire.take_in(run, turn.head, Path(head, kept, depth), snapshot.flags)
             for name, change in run.changes.items() if len(path.runs) > 1 else ():
@@ -197,6 +201,14 @@ class Recorder:
             is_data_varied=any(isinstance(each, Source) and each.data.is_varied for _, each in sources)
             or any(loop.reads_a_store and loop.input_rises for loop in running),
         )
+
+    def _lengths_of_banks(self, turn: _Turn, snapshot: Snapshot) -> dict[int, int]:
+        """At the turn's start, of the growing lists that hold memory on the card."""
+        lists = (
+            (name, snapshot.readings[name].subject)
+            for name in self.growing & turn.fronts.keys() & snapshot.readings.keys()
+        )
+        return {name: turn.values[name] for name, items in lists if any(map(card_bytes, itertools.islice(items, 1)))}
 
     def _find_variables(self, snapshot: Snapshot) -> Values:
         """Return those that were taken for constants, each with its value at the last head if it was in reach there."""

@@ -118,6 +118,15 @@ class _Rewriter(ast.NodeTransformer):
             node.value = through("widened", node.value, ast.Name(node.target.id, ast.Load()), at=node.value)
         return node
 
+    def visit_Delete(self, node: ast.Delete) -> ast.AST:
+        self.generic_visit(node)
+        for part in (getattr(target, "slice", None) for target in node.targets if not self._imports_numba):
+            if isinstance(part, ast.Slice):
+                part.lower, part.upper = (
+                    each and through("trimmed", each, at=each) for each in (part.lower, part.upper)
+                )
+        return node
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         name = syntax.called_name(node)

@@ -11,12 +11,13 @@ from oomless.child.fastforward import generators
 from oomless.child.fastforward.branches import branches
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.timers import timers
-from oomless.child.fastforward.traced import Cut, TracedInt, apply, is_tracing, tape
+from oomless.child.fastforward.traced import Cut, TracedInt, apply, is_tracing, site_of, tape
+from oomless.child.fastforward.trims import trims
 from oomless.child.script import selections, user_code
 from oomless.runtime.hooks.patching import relay, tracing
 
 __all__ = ["branch", "is_tracing", "made", "mask", "operand", "part", "puller", "result", "sliced", "truth", "widened"]
-__all__ += ["any_cut", "cut", "left", "top"]
+__all__ += ["any_cut", "cut", "left", "top", "trimmed"]
 
 skimmer: Any = None  # set once torch is imported
 
@@ -87,6 +88,13 @@ def sliced(items: Any) -> object:
     from oomless.child.fastforward.pulls import pulls
 
     return pulls.iterator(items, sys._getframe(1))
+
+
+def trimmed(bound: Any) -> object:
+    """Of a slice that is deleted."""
+    if is_tracing():
+        trims.note(site_of(sys._getframe(1)), bound)
+    return bound
 
 
 def truth(value: Any) -> object:

@@ -1,0 +1,26 @@
+"""Lengths that the user's code cuts lists to, as in `bank = bank[-1000:]`. That does nothing until a bank is so long."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from oomless.child.fastforward.traced import Site, Test, tape
+
+_LEAST = 8
+
+
+class Trims:
+    def __init__(self) -> None:
+        self._latest: dict[Site, tuple[int, int | None]] = {}  # the turn, and the length unless that has changed
+
+    def note(self, site: Site, bound: Any) -> None:
+        length = abs(bound) if type(bound) is int and abs(bound) >= _LEAST else None
+        self._latest[site] = tape.turn, length if self._latest.get(site, (0, length))[1] == length else None
+
+    def tests(self, turn: int, lengths: dict[int, int]) -> Iterator[Test]:
+        """Of this turn of the tape. Any of these growing lists, each by its variable, may be the one that is cut."""
+        for site, (latest_turn, most) in self._latest.items():
+            for name, length in lengths.items() if most and latest_turn == turn else ():
+                yield Test((site, name), f"(v[{name}] >= {most})", length >= (most or 0))
+
+
+trims = Trims()
