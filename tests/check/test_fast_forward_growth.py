@@ -201,3 +201,14 @@ def test_bank_that_is_cut_back_after_each_epoch_grows_to_that_length_and_keeps_i
         last = torch.empty(1 << 26, device="cuda")
     """
     assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx((312 + 256 + 17) << 20, rel=0.03)
+
+
+def test_dict_by_step_with_uneven_gaps_keeps_all(project):
+    script = """
+        kept = {}
+        for number in range(7000):
+            step()
+            if number % 7:
+                kept[number] = torch.empty(1 << 14, device="cuda")
+    """
+    assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx((375 + 17) << 20, rel=0.01)

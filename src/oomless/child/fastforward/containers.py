@@ -23,6 +23,7 @@ from oomless.child.tracking.tensors import tensors_in
 from oomless.child.tracking.tracker import allocator
 
 _MOST_ITEMS, _MOST_RENEWED, _MOST_COMPARED = 5_000_000, 100_000, 64
+_RISING_KEYS = 8
 _MOST_COPIES, _MANY_BLOCKS = 4000, 10_000
 
 
@@ -76,8 +77,13 @@ def name_spare_keys(container: dict[Any, Any]) -> None:
         container.update(zip(_lacking_keys(container), spares, strict=False))
 
 
-def _keys_in_no_order(container: dict[Any, Any], size: int, period: int) -> Iterable[Any]:
-    """Only a dict that is all but full gets the keys that it lacks. Later steps would find those in any other."""
+def _uneven_keys(container: dict[Any, Any], size: int, period: int) -> Iterable[Any]:
+    """Numbers that rise go on at their mean pace. Of those in no order, only a dict that is all but full gets the
+    keys that it lacks. Later steps would find those in any other.
+    """
+    newest = [plain(key) for key in itertools.islice(reversed(container), _RISING_KEYS)]
+    if {*map(type, newest)} == {int} and len(newest) == _RISING_KEYS and newest == sorted(newest, reverse=True):
+        return map(int, itertools.count(newest[0] + (gap := (newest[0] - newest[-1]) / (_RISING_KEYS - 1)), gap))
     possible, (key, item) = state.range_of_keys(container), next(reversed(container.items()))
     if 0 <= len(possible) - size <= 8 * period:
         name_spare_keys(container)
@@ -138,7 +144,7 @@ def resize(container: Any, size: int, period: int, shares: Sequence[float] = ())
         container.extend(repeats)
     else:
         keys = _next_keys(list(itertools.islice(reversed(container), 3))[::-1], more)
-        container.update(zip(keys or _keys_in_no_order(container, size, period), repeats, strict=False))
+        container.update(zip(keys or _uneven_keys(container, size, period), repeats, strict=False))
     return set(map(id, recent))
 
 

@@ -235,6 +235,7 @@ class Forecast:
         for program in programs:
             if program.path.is_ambiguous and after not in program.follows:
                 continue
+            blocks = values[self._blocks]
             try:
                 if (amounts := program.step(values)) is None:
                     continue
@@ -243,7 +244,8 @@ class Forecast:
                         outlook.records[site] = amount, outlook.covered
             except Exception:  # a variable is missing, or out of range
                 continue
-            values[self._blocks] += program.path.returns.get(after, 0)
+            if after is not program.path and after in program.path.kept_after:
+                values[self._blocks] = blocks + program.path.kept_after[after]
             for name, value in program.returned:
                 values.setdefault(name, value)
             return program

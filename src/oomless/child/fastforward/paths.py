@@ -195,8 +195,7 @@ class Path:
         self.era = -1  # of its latest run
         self.is_drifting = False  # its sizes change from run to run, for a reason that is not in the data
         self.formulas: dict[int, str] = {}
-        self.returns: dict[Path | None, int] = {}  # blocks that it keeps beside its rule, by the path that it follows
-        self.usual_blocks: Any = None  # that it keeps when it follows itself
+        self.kept_after: dict[Path | None, int] = {}  # blocks in its latest run, by the path that it followed
         self.is_settled = False
         self.is_local = False  # the constants in its tests have changed since the run before
         self.is_of_one_pass = False  # and not only such as change all the time, like the tokens in a batch

@@ -61,16 +61,12 @@ class Repertoire:
         """What a rare step keeps of a variable shows only in the next, which replaces that. It is no rule of that one."""
         change = run.changes.get(self._blocks)
         kept_blocks = change.stride if change else 0
-        if self.arrival is path:
-            path.usual_blocks = kept_blocks
-        elif path.usual_blocks not in (None, kept_blocks):
-            before = run.values[self._blocks] - path.usual_blocks
-            run.changes[self._blocks] = Change(Kind.METER, before, run.values[self._blocks])
-            if not path.usual_blocks:
+        path.kept_after[self.arrival] = kept_blocks
+        if (usual := path.kept_after.get(path, kept_blocks)) != kept_blocks:
+            run.changes[self._blocks] = Change(Kind.METER, run.values[self._blocks] - usual, run.values[self._blocks])
+            if not usual:
                 del run.changes[self._blocks]
-        is_surprise = path.note(run, {self._blocks}, self._restless)
-        path.returns[self.arrival] = kept_blocks - getattr(run.changes.get(self._blocks), "stride", 0)
-        return is_surprise
+        return path.note(run, {self._blocks}, self._restless)
 
     def _general_path(self, run: Run, head: Hashable, new: Path, is_a_miss: bool) -> Path:
         """Steps that test alike may take from other loaders, as in a mix of tasks. Their quantities tell them apart."""
