@@ -31,7 +31,7 @@ class HiddenCounters(Followed):
         self._unclear_turn = 0
 
     def is_unclear_in(self, turn: int) -> bool:
-        """Return whether a number moved in this turn of the tape that may yet prove to be a counter, or was reset."""
+        """Return whether a number moved in this turn of the tape that may yet prove to be a counter."""
         return turn == self._unclear_turn
 
     def read(self, value: Any, site: str) -> Any:
@@ -45,8 +45,7 @@ class HiddenCounters(Followed):
             move = number - plain(self.twins[site])  # a jump has moved the counter itself too
         is_even, was_even = move in (0, history.stride), history.was_even
         history.was_even, history.moves = is_even, history.moves + bool(move)
-        is_reset = not is_even and site in self.twins
-        if is_reset or (move and history.moves <= _MOST_UNCLEAR_MOVES and not is_live(self.twins.get(site))):
+        if move and history.moves <= _MOST_UNCLEAR_MOVES and not is_live(self.twins.get(site)):
             self._unclear_turn = tape.turn
         if site not in self.twins:
             history.even_moves = history.even_moves + bool(move) if is_even else 0
@@ -58,6 +57,8 @@ class HiddenCounters(Followed):
             del self.twins[site]
             history.even_moves = 0
             return value
+        if not is_even:  # it is reset. The test gives that turn a path of its own.
+            bool(self.twins[site] == plain(self.twins[site]))
         self.twins[site] += move if is_even else number - plain(self.twins[site])
         return self.twins[site]
 

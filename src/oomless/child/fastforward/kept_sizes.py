@@ -60,6 +60,12 @@ class KeptSizes:
         return is_varied or arrival.is_drifting or bool(self._notes.lookups.rows) or min(works) < max(works) * 0.99
 
     @property
+    def _is_noisy(self) -> bool:
+        sizes = [size for _, size in sorted(self._ahead.items())]
+        is_sorted = len(sizes) > 2 and sorted(sizes) in (sizes, sizes[::-1])
+        return not is_sorted and any(run.is_data_varied or run.draws for run in self._place.arrival.runs)
+
+    @property
     def may_have_a_trend(self) -> bool:
         """Whether the size of a step may follow a counter, or data in a way that has not been found."""
         return self._may_vary and not self._step_bytes
@@ -83,7 +89,7 @@ class KeptSizes:
         """Return their mean size over no more than so many steps, as a share of the measured one."""
         if self._step_bytes:
             return self._step_bytes * self._iterations / self.blocks / block_bytes
-        trend, is_noisy = self._notes.trend, any(run.is_data_varied or run.draws for run in self._place.arrival.runs)
-        slope = (trend.confirmed_slope if is_noisy else trend.slope)(self._notes.lookups.position, block_bytes)
+        trend = self._notes.trend
+        slope = (trend.confirmed_slope if self._is_noisy else trend.slope)(self._notes.lookups.position, block_bytes)
         rise = slope * min(self._iterations, most) / 2 if self._may_vary else 0.0
         return max(1 + rise / block_bytes, 0.5)

@@ -58,7 +58,7 @@ class Repertoire:
         return path
 
     def _note_run(self, run: Run, path: Path) -> bool:
-        """What a rare step keeps of a variable shows only in the next, which replaces that. It is no rule of that one."""
+        """What a rare step keeps of a variable shows only when the next replaces that. It is no rule of the next."""
         change = run.changes.get(self._blocks)
         kept_blocks = change.stride if change else 0
         path.kept_after[self.arrival] = kept_blocks
@@ -66,7 +66,11 @@ class Repertoire:
             run.changes[self._blocks] = Change(Kind.METER, run.values[self._blocks] - usual, run.values[self._blocks])
             if not usual:
                 del run.changes[self._blocks]
-        return path.note(run, {self._blocks}, self._restless)
+        earlier, is_surprise = path.formulas, path.note(run, {self._blocks}, self._restless)
+        if self.arrival is not path and path in path.follows:  # as when it begins a tensor that later runs add to
+            sizes = (name for name, each in run.changes.items() if each.kind is Kind.AXIS and name in earlier)
+            path.is_settled &= all(path.formulas.get(name) == earlier[name] for name in sizes)
+        return is_surprise
 
     def _general_path(self, run: Run, head: Hashable, new: Path, is_a_miss: bool) -> Path:
         """Steps that test alike may take from other loaders, as in a mix of tasks. Their quantities tell them apart."""

@@ -1,4 +1,4 @@
-"""Lengths that the user's code cuts lists to, as in `bank = bank[-1000:]`. That does nothing until a bank is so long."""
+"""Lengths that the user's code cuts lists to, as in `bank = bank[-1000:]`. That does nothing to a shorter bank."""
 
 from collections.abc import Iterator
 from typing import Any
