@@ -67,9 +67,11 @@ class Repertoire:
             if not usual:
                 del run.changes[self._blocks]
         earlier, is_surprise = path.formulas, path.note(run, {self._blocks}, self._restless)
-        if self.arrival is not path and path in path.follows:  # as when it begins a tensor that later runs add to
-            sizes = (name for name, each in run.changes.items() if each.kind is Kind.AXIS and name in earlier)
-            path.is_settled &= all(path.formulas.get(name) == earlier[name] for name in sizes)
+        if self.arrival is not path:  # it may have begun a tensor anew, which its later runs add to
+            joined = (name for each in list(path.runs)[-2:-1] for name, c in each.changes.items() if c.is_joined)
+            path.is_settled &= path not in path.follows or all(
+                name in path.formulas for name in earlier.keys() & joined
+            )
         return is_surprise
 
     def _general_path(self, run: Run, head: Hashable, new: Path, is_a_miss: bool) -> Path:
