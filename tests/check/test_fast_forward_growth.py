@@ -212,3 +212,26 @@ def test_dict_by_step_with_uneven_gaps_keeps_all(project):
                 kept[number] = torch.empty(1 << 14, device="cuda")
     """
     assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx((375 + 17) << 20, rel=0.01)
+
+
+def test_tensor_that_each_epoch_joins_anew_is_no_longer_after_skipped_epochs(project):
+    script = """
+        for _ in range(50):
+            joined = torch.empty(0, 1 << 16, device="cuda")
+            for _ in range(400):
+                step()
+                joined = torch.cat([joined, joined.new_empty(1, 1 << 16)])
+    """
+    assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx((200 + 17) << 20, rel=0.02)
+
+
+def test_first_batches_of_each_hundred_are_not_taken_for_all(project):
+    script = """
+        kept, rows = [], [torch.ones(8 + at * 7 % 57, dtype=torch.long) for at in range(3000)]
+        for _ in range(3):
+            for number, tokens in enumerate(DataLoader(rows, 1)):
+                step(tokens)
+                if number % 100 < 20:
+                    kept.append(torch.empty(tokens.numel(), 1024, device="cuda"))
+    """
+    assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx((253 + 17) << 20, rel=0.25)

@@ -72,8 +72,9 @@ class Carrier:
         if elements is None or notes.turn_heads > 1 or self.debt is not None:
             notes.proportion.sizes.clear()
         else:
-            notes.proportion.note(elements, (level := allocator.level()).requested_bytes)
-            self._cycles[running[depth].site].note(notes.lookups.position, elements, level)
+            blocks = snapshot.readings[self._recorder.meters["blocks"]].value
+            notes.proportion.note(elements, self._recorder.kept_bytes, blocks)
+            self._cycles[running[depth].site].note(notes.lookups.position, elements, allocator.level())
         if self.debt is not None and all(self.debt.loop is not outer.token for outer in running[:depth]):
             self._pay(self.debt, snapshot)
         elif notes.leak is not None and self.debt is None:

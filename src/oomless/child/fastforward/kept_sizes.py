@@ -87,8 +87,9 @@ class KeptSizes:
 
     def scale(self, block_bytes: float, most: float = math.inf) -> float:
         """Return their mean size over no more than so many steps, as a share of the measured one."""
-        if self._step_bytes:
-            return self._step_bytes * self._iterations / self.blocks / block_bytes
+        if self._step_bytes:  # the skipped steps may keep something less often than those that were run
+            usual_blocks = self._notes.proportion.usual_blocks
+            return self._step_bytes / max(self.blocks / self._iterations, usual_blocks) / block_bytes
         trend = self._notes.trend
         slope = (trend.confirmed_slope if self._is_noisy else trend.slope)(self._notes.lookups.position, block_bytes)
         rise = slope * min(self._iterations, most) / 2 if self._may_vary else 0.0

@@ -77,7 +77,7 @@ class Change:
     before: Any  # None if it was not there
     after: Any
     formula: str | None = None
-    is_joined: bool = False  # a tensor that `cat` made of the one before
+    is_joined: bool = False  # a tensor that `cat` made of the one before, or with which such joining begins anew
     axis: int = 0
 
     @property

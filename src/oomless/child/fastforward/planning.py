@@ -194,7 +194,7 @@ class Planner:
             limits.append(span // _DRIFTING_CHECKS + 2)
         elif place.depth == 0 and place.loop.is_users and span > 200 and is_cheap:
             limits.append(max(span // _CHECKS, notes.shortest_jump) + 2)
-        if is_drifting or (is_growing and notes.leak is not None):  # what is seldom done needs most the last time
+        if is_drifting or is_growing:  # what is seldom done needs most the last time
             arrival = place.arrival
             limits += [
                 turn

@@ -21,14 +21,20 @@ class Proportion:
 
     def __init__(self) -> None:
         self.sizes: collections.deque[int] = collections.deque(maxlen=_MOST_STEPS)  # of the steps since a jump
-        self._level_bytes = 0
+        self._level_bytes = self._level_blocks = 0
+        self._blocks: collections.deque[int] = collections.deque(maxlen=_MOST_STEPS)  # that each step has kept
         self._steps: collections.deque[list[int]] = collections.deque(maxlen=_MOST_STEPS)  # the sizes, and the rise
 
-    def note(self, elements: int, level_bytes: int) -> None:
+    def note(self, elements: int, level_bytes: int, level_blocks: int) -> None:
         self.sizes.append(elements)
         if len(self.sizes) >= _LAGS:
             self._steps.append([*list(self.sizes)[-_LAGS:], level_bytes - self._level_bytes])
-        self._level_bytes = level_bytes
+            self._blocks.append(level_blocks - self._level_blocks)
+        self._level_bytes, self._level_blocks = level_bytes, level_blocks
+
+    @property
+    def usual_blocks(self) -> float:
+        return statistics.fmean(self._blocks or [0])
 
     @property
     def usual_elements(self) -> float:

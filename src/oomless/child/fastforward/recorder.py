@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from oomless.child.device import driver, kernels, ram
 from oomless.child.fastforward import cursors, paths, stack, state
@@ -57,10 +58,10 @@ def _work_bytes() -> int:
     return sum(each["requested_bytes"]["all"]["allocated"] for each in stats)
 
 
-def _gradients() -> int:
-    """Return how many there are. The first micro-batch of a step makes them, along the same path as the others."""
+def _gradients() -> list[Tensor]:
+    """The first micro-batch of a step makes them, along the same path as the others."""
     weights = (weight for module in inventory.modules for weight in module._parameters.values() if weight is not None)
-    return len({id(weight) for weight in weights if weight.is_leaf and weight.grad is not None and weight.is_cuda})
+    return list({id(w): w.grad for w in weights if w.is_leaf and w.grad is not None and w.is_cuda}.values())
 
 
 def _front(container: Any) -> int | None:
@@ -88,6 +89,7 @@ class Recorder:
         self.growing: set[int] = set()
         self.emptied: dict[int, bool] = {}  # the lists that steps take items from, and whether at the front
         self.banks: set[int] = set()  # the full ones, from which each new item drives the oldest
+        self.kept_bytes = 0  # on the card at the latest head, without gradients
         self.models: list[int] = []  # called in this turn
         self._identities = Identities()
         self._latest: Values = {}  # of all that was ever read
@@ -140,9 +142,12 @@ class Recorder:
         return snapshot
 
     def read_meters(self, snapshot: Snapshot, worked_seconds: float = 0.0) -> None:
+        level, gradients = allocator.level(), _gradients()
+        dense = (each for each in gradients if type(each) is Tensor and each.layout is torch.strided)
+        self.kept_bytes = level.requested_bytes - sum(each.nbytes for each in dense)
         values = {
             "clock": clock.now(worked_seconds),
-            "blocks": allocator.level().blocks + self._fillers.missing_blocks(snapshot.readings) - _gradients(),
+            "blocks": level.blocks + self._fillers.missing_blocks(snapshot.readings) - len(gradients),
             "updates": timeline.position.updates,
             "passes": timeline.tally.backwards,
             "ram": ram.followed_bytes,
@@ -250,9 +255,8 @@ class Recorder:
                 continue
             if name in turn.fronts and 0 < after < before and syntax.is_named(self.names.keys(name)[-1:]):
                 self.emptied[name] = _front(reading.subject) != turn.fronts[name]
-            changes[name] = Change(
-                reading.kind, before, after, formula, (reading.axis, before, after) in self._joins, reading.axis
-            )
+            is_joined = (reading.axis, before, after) in self._joins or (name in self.joined and after < before)
+            changes[name] = Change(reading.kind, before, after, formula, is_joined, reading.axis)
         self.joined.update(name for name, change in changes.items() if change.is_joined and not change.axis)
         return changes
 
