@@ -235,3 +235,15 @@ def test_first_batches_of_each_hundred_are_not_taken_for_all(project):
                     kept.append(torch.empty(tokens.numel(), 1024, device="cuda"))
     """
     assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx((253 + 17) << 20, rel=0.25)
+
+
+def test_small_and_large_blocks_that_steps_keep_both_count(project):
+    script = """
+        outputs, labels = [], []
+        for number in range(4000):
+            loss = model(torch.ones(16, dtype=torch.long).cuda()).mean()
+            if number > 1000:
+                outputs.append(torch.empty(1 << 15, device="cuda"))
+                labels.append(torch.ones(4).cuda())
+    """
+    assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx((375 + 10) << 20, rel=0.02)

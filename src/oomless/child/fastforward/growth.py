@@ -36,6 +36,7 @@ class Leak:
         self.has_outlived_a_collection = False
         self._spread = 1.0
         self._snapshots: list[dict[int, int]] = []
+        self._observed = 0  # steps, since the first of those
         self._segments: list[tuple[int, int]] = []  # the number of blocks and the reserved bytes, when those rose
 
     @property
@@ -51,13 +52,24 @@ class Leak:
         if self._snapshots and level.blocks < len(self._snapshots[0]):  # a bank was emptied
             self._snapshots = []
         self._snapshots = [*self._snapshots[:1], *self._snapshots[1:][2 - _SNAPSHOTS :], allocator.snapshot()[0]]
+        self._observed = self._observed + 1 if len(self._snapshots) > 1 else 1
         self.work_bytes = work_bytes if len(self._snapshots) == 2 else self.work_bytes
         if self.is_measured:
-            first, *later = self._snapshots
-            stayed = set(later[0].items()).intersection(*(blocks.items() for blocks in later)) - first.items()
-            # A step's own tensor may have moved to another address and stayed there. Its size then has no more blocks.
-            growing = collections.Counter(later[-1].values()) - collections.Counter(first.values())
-            self.blocks = {address: size for address, size in stayed if size in growing}
+            self._find_blocks()
+
+    def _find_blocks(self) -> None:
+        first, *later = self._snapshots
+        stayed = set(later[0].items()).intersection(*(blocks.items() for blocks in later)) - first.items()
+        # A step's own tensor may have moved to another address and stayed there. Its size then has no more blocks.
+        growing = collections.Counter(later[-1].values()) - collections.Counter(first.values())
+        self.blocks = {address: size for address, size in stayed if size in growing}
+        # A kept block may in turn lie where such a tensor lay at first. Only the count of its size shows it.
+        share = (self._observed - _SNAPSHOTS + 1) / (self._observed - 1)
+        missing = collections.Counter({size: int(count * share + 1e-9) for size, count in growing.items()})
+        missing -= collections.Counter(self.blocks.values())
+        for address, size in (later[-1].items() & later[-2].items()) - first.items() - self.blocks.items():
+            if missing[size] > 0:
+                self.blocks[address], missing[size] = size, missing[size] - 1
 
     @property
     def block_bytes(self) -> float:

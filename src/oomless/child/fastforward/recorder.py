@@ -208,12 +208,13 @@ class Recorder:
         )
 
     def _lengths_of_banks(self, turn: _Turn, snapshot: Snapshot) -> dict[int, int]:
-        """At the turn's start, of the growing lists that hold memory on the card."""
+        """At the turn's start, of the joined tensors, and the growing lists that hold memory on the card."""
         lists = (
             (name, snapshot.readings[name].subject)
             for name in self.growing & turn.fronts.keys() & snapshot.readings.keys()
         )
-        return {name: turn.values[name] for name, items in lists if any(map(card_bytes, itertools.islice(items, 1)))}
+        names = self.joined.union(name for name, items in lists if any(map(card_bytes, itertools.islice(items, 1))))
+        return {name: turn.values[name] for name in names & turn.values.keys()}
 
     def _find_variables(self, snapshot: Snapshot) -> Values:
         """Return those that were taken for constants, each with its value at the last head if it was in reach there."""

@@ -1,4 +1,4 @@
-"""Lengths that the user's code cuts lists to, as in `bank = bank[-1000:]`. That does nothing to a shorter bank."""
+"""Lengths that the user's code cuts banks to, as in `bank = bank[-1000:]`. That does nothing to a shorter bank."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +17,7 @@ class Trims:
         self._latest[site] = tape.turn, length if self._latest.get(site, (0, length))[1] == length else None
 
     def tests(self, turn: int, lengths: dict[int, int]) -> Iterator[Test]:
-        """Of this turn of the tape. Any of these growing lists, each by its variable, may be the one that is cut."""
+        """Of this turn of the tape. Any of these, each by its variable, may be the one that is cut."""
         for site, (latest_turn, most) in self._latest.items():
             for name, length in lengths.items() if most and latest_turn == turn else ():
                 yield Test((site, name), f"(v[{name}] >= {most})", length >= (most or 0))
