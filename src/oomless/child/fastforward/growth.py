@@ -58,18 +58,16 @@ class Leak:
             self._find_blocks()
 
     def _find_blocks(self) -> None:
-        first, *later = self._snapshots
-        stayed = set(later[0].items()).intersection(*(blocks.items() for blocks in later)) - first.items()
-        # A step's own tensor may have moved to another address and stayed there. Its size then has no more blocks.
-        growing = collections.Counter(later[-1].values()) - collections.Counter(first.values())
-        self.blocks = {address: size for address, size in stayed if size in growing}
-        # A kept block may in turn lie where such a tensor lay at first. Only the count of its size shows it.
-        share = (self._observed - _SNAPSHOTS + 1) / (self._observed - 1)
-        missing = collections.Counter({size: int(count * share + 1e-9) for size, count in growing.items()})
-        missing -= collections.Counter(self.blocks.values())
-        for address, size in (later[-1].items() & later[-2].items()) - first.items() - self.blocks.items():
-            if missing[size] > 0:
-                self.blocks[address], missing[size] = size, missing[size] - 1
+        """A step's own tensors and the kept ones may swap addresses, so the count of each size has the last word."""
+        first, *later = (blocks.items() for blocks in self._snapshots)
+        stayed = set(later[0]).intersection(*later) - first
+        growing = collections.Counter(size for _, size in later[-1]) - collections.Counter(size for _, size in first)
+        share = (self._observed - _SNAPSHOTS + 1) / (self._observed - 1)  # of the steps, whose blocks can have stayed
+        wanted = {size: int(count * share + 1e-9) for size, count in growing.items()}
+        self.blocks = {address: size for address, size in stayed if wanted.get(size) == 0}
+        for address, size in (*stayed, *((later[-1] & later[-2]) - first - stayed)):
+            if wanted.get(size):
+                self.blocks[address], wanted[size] = size, wanted[size] - 1
 
     @property
     def block_bytes(self) -> float:

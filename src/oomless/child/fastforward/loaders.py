@@ -5,7 +5,6 @@ import contextlib
 import copy
 import itertools
 import math
-import operator
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -61,10 +60,11 @@ class Rows(Data):
         """Whether its rows have other sizes than those before, in whatever order. Later ones may have any."""
         if self.before is None or not self.is_varied or self.name == "Subset":  # see `with_longest_rows`
             return False
-        sums = ([sizes.sum().item() for sizes in each.stored if sizes is not None] for each in (self, self.before))
-        return (
-            operator.ne(*sums) if any(each is not None for each in self.stored) else self.largest != self.before.largest
-        )
+        return self._digest != self.before._digest
+
+    @property
+    def _digest(self) -> object:
+        return next((int(sizes.sum()) for sizes in self.stored if sizes is not None), self.largest)
 
     def in_place_of(self, keys: Any) -> Any:
         """A cache by name would miss the rows whose steps were skipped, so later passes repeat a batch that was run."""
@@ -379,10 +379,8 @@ class Loaders:
         partial = [rows for rows in self.passes[passes.start : passes.stop] if rows.share < _WHOLE_SHARE]
         partial = [rows for rows in partial if rows.share * repeats > 1 - _WHOLE_SHARE and not rows.is_wanted_whole]
         for rows in partial:
-            rows.is_wanted_whole, rows.mixed_in = (
-                bool(rows.stored) and (rows.stored[0] is not None or not rows.is_exact),
-                set(),
-            )
+            rows.is_wanted_whole = any(each is not None or not rows.is_exact for each in rows.stored)
+            rows.mixed_in = set()
             rows.is_sampled |= not rows.is_exact
         return any(rows.is_wanted_whole for rows in partial)
 

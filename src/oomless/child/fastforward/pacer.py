@@ -118,9 +118,9 @@ class Pacer:
         notes.rises.end_turn(notes.lookups.position)
         tables.running = [each.notes.lookups for each in running]
         tables.watch(snapshot, recorder.names, recorder.growing)
-        # A step has to show the peak with what a jump has added.
-        may_jump = self._carrier.debt is None and not hidden_counters.is_unclear_in(number)
-        if arrival is not None and hidden_counters.is_unclear_in(number):
+        is_unclear = hidden_counters.is_unclear_in(number)
+        may_jump = self._carrier.debt is None and not is_unclear  # a step has to show the peak with what a jump added
+        if arrival is not None and is_unclear:
             arrival.is_settled = False
         self._carrier.after_snapshot(running, depth, arrival, snapshot)
         landing = place = None

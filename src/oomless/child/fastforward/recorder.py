@@ -1,6 +1,7 @@
 """Turn what happens between two heads of loops into a run of a path."""
 
 import collections
+import functools
 import itertools
 import sys
 from collections.abc import Hashable
@@ -163,7 +164,7 @@ class Recorder:
             snapshot.readings[self.meters["clock"]].value = clock.now(round(max(seconds, _LEAST_SECONDS), 3))
             changes = self._changes(turn, found, snapshot, number)
             run = self._run(turn, changes, running, snapshot, launches=launches, work_bytes=work_bytes)
-            run.tests += trims.tests(number, self._lengths_of_banks(turn, snapshot))
+            run.tests += trims.tests(number, functools.partial(self._lengths_of_banks, turn, snapshot))
             kept = sum(before is now.token for before, now in zip(turn.loops, running, strict=False))
             path = self.repertoire.take_in(run, turn.head, Path(head, kept, depth), snapshot.flags)
             for name, change in run.changes.items() if len(path.runs) > 1 else ():
