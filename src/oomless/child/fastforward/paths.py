@@ -168,7 +168,7 @@ class Run:
     launches: int
     is_data_varied: bool
     level: Level  # at its end
-    returned: Values = field(default_factory=dict)  # the variables that have come back into reach, as they were
+    returned: Values = field(default_factory=dict)  # the variables that have come back, as they were before
 
 
 def _leave_out_returns(run: Run, last: Run, watched: set[int]) -> None:
@@ -177,7 +177,7 @@ def _leave_out_returns(run: Run, last: Run, watched: set[int]) -> None:
         if (change.kind is Kind.LENGTH and change.stride >= 0) or name in watched:
             if name not in last.changes and change.after == last.values.get(name):
                 del run.changes[name]
-                run.returned |= {name: change.after} if change.before is None else {}
+                run.returned[name] = change.after
             elif change.before is None and name in last.changes and last.changes[name].before is not None:
                 run.changes[name] = last.changes[name]
 
