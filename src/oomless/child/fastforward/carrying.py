@@ -10,7 +10,7 @@ from oomless.child.fastforward import containers, garbage, growth
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.holding import Cycles, Held
-from oomless.child.fastforward.kept_sizes import KeptSizes, latest_elements
+from oomless.child.fastforward.kept_sizes import SCORE_BYTES, KeptSizes, latest_elements
 from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.notes import Notes, Place
 from oomless.child.fastforward.paths import Path
@@ -27,7 +27,6 @@ _HEAD_LAUNCHES = 300  # what the least of steps costs, with all that is done at 
 
 _AMPLE_STEPS = 10
 _MOST_TRIES, _MOST_WAITS = 2, 32
-_LEAST_HELD_BYTES = 4096  # for each step; less is a loss or a score
 
 
 @dataclass
@@ -103,7 +102,7 @@ class Carrier:
         found = [Held(len(bank), containers.card_bytes(bank[-1]) / elements) for bank in banks if len(bank) > 1]
         found += filter(None, [self._cycles[place.loop.site].held])
         held = max(found, key=lambda each: each.batches * each.element_bytes, default=None)
-        is_notable = held is not None and held.element_bytes * elements > _LEAST_HELD_BYTES
+        is_notable = held is not None and held.element_bytes * elements > SCORE_BYTES
         return replace(held, room_bytes=self._room_bytes) if held and is_notable else None
 
     @property

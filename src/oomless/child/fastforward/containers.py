@@ -136,11 +136,11 @@ def resize(container: Any, size: int, period: int, shares: Sequence[float] = ())
         container.update(_next_keys(last[::-1], more))
     if more <= 0 or not container or isinstance(container, set):
         return set()
-    items = container.values() if (is_dict := isinstance(container, dict)) else container
+    items: Any = items_in(container)
     recent = list(itertools.islice(reversed(items), period))[::-1]
     recent = [_typical(items, shares)] if period == 1 and all(shares or [0]) else recent
     repeats = itertools.islice(_next_times(items) or itertools.cycle(recent), more)
-    if not is_dict:
+    if not isinstance(container, dict):
         container.extend(repeats)
     else:
         keys = _next_keys(list(itertools.islice(reversed(container), 3))[::-1], more)

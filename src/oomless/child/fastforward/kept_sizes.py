@@ -15,7 +15,7 @@ from oomless.child.tracking.tracker import allocator
 
 _TREND_SHARE = 0.01  # of the card, that one jump may take on trust
 _MOST_UNCLEAR_TURNS = 200
-_SCORE_BYTES = 4096  # no more is a loss or a score, whatever the batch
+SCORE_BYTES = 4096  # no more is a loss or a score, whatever the batch
 
 
 def feeding(arrival: Path | None, snapshot: Snapshot) -> Source | None:
@@ -74,7 +74,7 @@ class KeptSizes:
     def reach(self, block_bytes: float) -> float:
         """Return for how many steps it is known how they change."""
         place, notes, limit = self._place, self._notes, math.inf
-        if self._needs_a_sample and block_bytes > _SCORE_BYTES and place.loop.turns < _MOST_UNCLEAR_TURNS:
+        if self._needs_a_sample and block_bytes > SCORE_BYTES and place.loop.turns < _MOST_UNCLEAR_TURNS:
             return 0
         if self.may_have_a_trend:
             most_bytes = allocator.free_and_total_bytes()[1] * _TREND_SHARE * self._iterations / self.blocks

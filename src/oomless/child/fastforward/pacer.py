@@ -113,8 +113,9 @@ class Pacer:
         snapshot = recorder.snapshot(running, frames)
         arrival = recorder.end_turn(head, running, depth, snapshot, number)
         recorder.repertoire.era += helper_modules.rewrite_those_of(tape.modules)
-        for each in running:
-            each.notes.rises.note(arrival)
+        if arrival is not None and not arrival.has_a_reason_to_vary:
+            for each in running:
+                each.notes.rises.note(arrival)
         notes.rises.end_turn(notes.lookups.position)
         tables.running = [each.notes.lookups for each in running]
         tables.watch(snapshot, recorder.names, recorder.growing)

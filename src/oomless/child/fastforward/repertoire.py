@@ -31,9 +31,9 @@ class Repertoire:
 
     def take_in(self, run: Run, head: Hashable, new: Path, flags: Flags) -> Path:
         """Return the path from this head that the run belongs to. `new` leads where it led, in case there is none."""
-        change, is_a_miss = run.changes.get(self._blocks), False
+        kept_blocks, is_a_miss = run.changes[self._blocks].stride if self._blocks in run.changes else 0, False
         for site, number in run.quantities.items():
-            is_a_miss |= self.quantities[site].is_a_miss(plain(number), run.tests, change.stride if change else 0)
+            is_a_miss |= self.quantities[site].is_a_miss(plain(number), run.tests, kept_blocks)
         general = path = self._general_path(run, head, new, is_a_miss)
         if (constants := general.variant_for(run)) is not None:
             path = self.known[head].setdefault((general, constants), Path(new.target, new.depth, new.ends_turn_of))
@@ -44,7 +44,7 @@ class Repertoire:
                 other.passed_over += 1
                 if (other.target, other.depth) != (path.target, path.depth):
                     other.is_ambiguous = path.is_ambiguous = True
-        is_surprise = self._note_run(run, path)
+        is_surprise = self._note_run(run, path, kept_blocks)
         self._note_quantities(run, path)
         draws.note_work(run.work_bytes)
         self.era += draws.count_erratic(path.erratic_draws)
@@ -57,21 +57,17 @@ class Repertoire:
             one.is_settled &= other.is_disused or one.follows.isdisjoint(other.follows)
         return path
 
-    def _note_run(self, run: Run, path: Path) -> bool:
+    def _note_run(self, run: Run, path: Path, kept_blocks: int) -> bool:
         """What a rare step keeps of a variable shows only when the next replaces that. It is no rule of the next."""
-        change = run.changes.get(self._blocks)
-        kept_blocks = change.stride if change else 0
         path.kept_after[self.arrival] = kept_blocks
         if (usual := path.kept_after.get(path, kept_blocks)) != kept_blocks:
             run.changes[self._blocks] = Change(Kind.METER, run.values[self._blocks] - usual, run.values[self._blocks])
             if not usual:
                 del run.changes[self._blocks]
         earlier, is_surprise = path.formulas, path.note(run, {self._blocks}, self._restless)
-        if self.arrival is not path:  # it may have begun a tensor anew, which its later runs add to
+        if self.arrival is not path and path in path.follows:  # it may have begun a tensor that later runs add to
             joined = (name for each in list(path.runs)[-2:-1] for name, c in each.changes.items() if c.is_joined)
-            path.is_settled &= path not in path.follows or all(
-                name in path.formulas for name in earlier.keys() & joined
-            )
+            path.is_settled &= all(name in path.formulas for name in earlier.keys() & joined)
         return is_surprise
 
     def _general_path(self, run: Run, head: Hashable, new: Path, is_a_miss: bool) -> Path:

@@ -17,9 +17,8 @@ class Rises:
         self._rises: list[int] = []  # in a row, each from one turn to the next
         self._moves_with_a_jump: bool | None = None
 
-    def note(self, path: Path | None) -> None:
-        if path is not None and not path.has_a_reason_to_vary:
-            self._works[path] = max(self._works.get(path, 0), path.runs[-1].work_bytes)
+    def note(self, path: Path) -> None:
+        self._works[path] = max(self._works.get(path, 0), path.runs[-1].work_bytes)
 
     def end_turn(self, position: int) -> None:
         (before, earlier), works = self._latest, self._works

@@ -19,8 +19,9 @@ class Trims:
     def tests(self, turn: int, lengths: Callable[[], dict[int, int]]) -> Iterator[Test]:
         """Of this turn of the tape. Any of these, each by its variable, may be the one that is cut."""
         for site, (latest_turn, most) in self._latest.items():
-            for name, length in lengths().items() if most and latest_turn == turn else ():
-                yield Test((site, name), f"(v[{name}] >= {most})", length >= (most or 0))
+            if most and latest_turn == turn:
+                for name, length in lengths().items():
+                    yield Test((site, name), f"(v[{name}] >= {most})", length >= most)
 
 
 trims = Trims()
