@@ -3,22 +3,8 @@
 import textwrap
 
 import pytest
+from small_loops import SETUP
 
-SETUP = """
-    import collections, random, torch
-    from torch import nn
-    from torch.utils.data import DataLoader, TensorDataset
-
-    model = nn.Sequential(nn.Embedding(100, 32), nn.Linear(32, 1024), nn.GELU(), nn.Linear(1024, 32)).cuda()
-    optimizer = torch.optim.SGD(model.parameters())
-    TOO_LONG = 200_000
-    ones = lambda *shape: torch.ones(shape, dtype=torch.long)
-    padded = lambda rows: nn.utils.rnn.pad_sequence(list(rows), batch_first=True)
-
-    def step(tokens):
-        model(tokens.cuda()).mean().backward()
-        optimizer.step()
-"""
 TWO_LONG_ROWS = """
     lengths = [{1000: 3 * TOO_LONG, 2000: TOO_LONG}.get(at, 16) for at in range(3000)]
     rows = list(map(ones, lengths))

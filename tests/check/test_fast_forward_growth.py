@@ -111,6 +111,47 @@ def test_bank_for_each_class_grows_to_its_limit_and_no_further(project, kind, si
     assert project.rehearse(SETUP, script).verdict == verdict
 
 
+@pytest.mark.parametrize(("size", "verdict"), [(300, "fits"), (1200, "out_of_memory")])
+@pytest.mark.parametrize("label", ["number % 10", "random.randrange(10)"])
+def test_few_banks_that_take_turns_all_fill(project, label, size, verdict):
+    script = f"""
+        random.seed(0)
+        banks = [collections.deque(maxlen={size}) for _ in range(10)]
+        for number in range(100_000):
+            step()
+            banks[{label}].append(torch.empty(1 << 15, device="cuda"))
+    """
+    outcome = project.rehearse(SETUP, script)
+    assert outcome.verdict == verdict
+    assert verdict != "fits" or outcome.peak_bytes == pytest.approx((375 + 17) << 20, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "sizes", ["numpy.array([16, 16])", "torch.full((5000,), 16)", "[16] * 100", "dict.fromkeys(range(2000), 16)"]
+)
+def test_size_that_rises_now_and_then_in_a_table_reaches_its_last_value(project, sizes):
+    script = f"""
+        import numpy
+        sizes = {sizes}
+        for number in range(30_000):
+            if number % 1000 == 999:
+                sizes[1] += 3000
+            step(int(sizes[1]))
+    """
+    assert project.rehearse(SETUP, script).failure
+
+
+def test_epochs_that_write_a_count_into_a_table_are_skipped(project):
+    script = """
+        counts = torch.zeros(2000, dtype=torch.long)
+        for epoch in range(2000):
+            for _ in range(500):
+                step()
+            counts[epoch] = 7
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 100
+
+
 @pytest.mark.parametrize("sizes", ["numpy.full(100, 16)", "torch.tensor([16, 16])"])
 def test_size_that_rises_in_an_array_is_not_skipped_past(project, sizes):
     script = f"""

@@ -1,6 +1,7 @@
 """A loop's place in what it iterates over, and the numbers in the items that it takes."""
 
 import collections
+import functools
 import itertools
 import math
 import operator
@@ -14,17 +15,20 @@ from torch import Tensor
 from oomless.child.fastforward import extents, state
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.loaders import Batches, loaders
+from oomless.child.fastforward.numbering import Line
 from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.sources import Data, Stream
 from oomless.child.fastforward.state import Followed
 from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.tables import tables
-from oomless.child.fastforward.traced import conclude, is_bystander, is_live, plain, unboxed
+from oomless.child.fastforward.traced import TracedInt, is_bystander, is_live, plain
 from oomless.runtime.hooks.patching import relay
 
 MOST_SETTINGS = 64  # a shorter list without arrays may be one of settings, each of which can differ
 OVER_NAMES = ("dict_", "odict_", "set_iterator")  # iterators, as over the layers of a model or the parts of a batch
 _MOST_VALUES = 8  # of a setting in a longer one, each of which is run
+_MOST_PARTS = 8  # of an item whose numbers are followed
+_Place = tuple[Hashable, ...]  # of a number in an item
 
 
 class Turn:
@@ -33,6 +37,7 @@ class Turn:
     def __init__(self) -> None:
         self.uses = 0  # of the card, so far
         self.has_run_out = False  # an iterator, in this turn
+        self.has_left_a_line = False  # a number in an item has, so the paths that test it have the wrong formula
 
 
 turn = Turn()
@@ -69,10 +74,8 @@ class Cursor(Followed):
         if type(items).__name__.startswith(OVER_NAMES) and operator.length_hint(items) > MOST_SETTINGS:
             self._left = operator.length_hint(items)
         self._total = None if self._left is None else position + self._left
-        # By a number's place in the item: its offset, and how often that was wrong.
-        self._lines: dict[tuple[int, ...], tuple[Any, int]] = {}
-        self._latest: dict[tuple[int, ...], tuple[int, Any]] = {}  # the position and the number
-        self._counters: set[tuple[int, ...]] = set()
+        self._lines: dict[_Place, Line] = {}
+        self._counters: set[_Place] = set()
         self._stream: Stream | None = None
         bottom = leaves(items)
         counts = all(type(leaf) in (state.COUNTDOWNS[0], itertools.count, itertools.repeat) for leaf in bottom)
@@ -83,6 +86,7 @@ class Cursor(Followed):
             self._stream = Stream(_data[site], items, self._total, keeps_all=is_stored)
             self._stream.begin_at(position)
             self._stream.measure = _Measure(self._counters, self._stream.data)
+            self._stream.is_foreseen = functools.partial(_is_foreseen, self._lines)
 
     def followed(self) -> list[tuple[str, Any]]:
         inner = ("items", self.items) if self._stream is None else ("stream", self._stream)
@@ -139,35 +143,53 @@ class Cursor(Followed):
             self._stream = None
         return self._numbered(item, ())
 
-    def _numbered(self, item: Any, path: tuple[int, ...]) -> Any:
-        if type(item) is tuple and len(path) < 2 and len(item) <= 8:
-            return tuple(self._numbered(part, (*path, at)) for at, part in enumerate(item))
+    def _numbered(self, item: Any, path: _Place) -> Any:
+        if (self._stream is not None or type(item) is tuple) and (parts := _parts(item, path)):
+            numbered = [self._numbered(part, (*path, key)) for key, part in parts]
+            if type(item) is tuple:
+                return tuple(numbered)
+            item.update(zip(list(item), numbered, strict=True))
         is_scalar = type(item) is Tensor and not item.ndim and item.is_cpu  # as from `torch.arange`
         if is_scalar and is_live(number := self._numbered(item.item(), path)):
             scalars.follow_tensor(item, number)
-        if type(item) is not int and not isinstance(item, float):
+        if is_live(item) and type(item) is TracedInt:
             return item
-        position = plain(self.position)
-        stride = _strides.get((self._site, path), 1 if type(item) is int else 0.0)
-        offset, misses = self._lines.get(path, (item - stride * position, 0))
-        if self._stream is not None and self._stream.is_stand_in and misses < 2:
-            return self.position * stride + offset
-        if abs(item - offset - stride * position) > (0 if type(item) is int else abs(item) * 1e-6):
-            earlier, number = self._latest[path]
-            divide = operator.floordiv if type(item) is int else operator.truediv
-            stride = _strides[self._site, path] = unboxed(divide(item - number, position - earlier or 1))
-            offset, misses = unboxed(item) - stride * position, misses + 1
-        self._lines[path], self._latest[path] = (unboxed(offset), misses), (position, item)
-        (self._counters.add if stride and misses < 2 else self._counters.discard)(path)
-        if path not in self._counters or not is_live(line := self.position * stride + unboxed(offset)):
-            return item
-        return conclude(sys._getframe(), item, line.formula, [], is_stepping=False)
+        return self._on_its_line(plain(item), path) if type(plain(item)) is int or isinstance(item, float) else item
+
+    def _on_its_line(self, number: Any, path: _Place) -> Any:
+        position, is_read_ahead = plain(self.position), self._stream is not None
+        if path not in self._lines:
+            stride = _strides.get((self._site, path), 1 if type(number) is int else 0.0)
+            self._lines[path] = Line(position, number, stride)
+        if not (line := self._lines[path]).holds:
+            return number
+        if self._stream is not None and self._stream.is_stand_in:
+            number = line.at(position)
+        turn.has_left_a_line |= is_read_ahead and line.is_used and not line.foresees(position, number)
+        line.follow(position, number, may_break=is_read_ahead)
+        _strides[self._site, path] = line.stride
+        (self._counters.add if line.is_a_counter else self._counters.discard)(path)
+        is_followed = line.is_a_counter or (line.holds and is_read_ahead and type(number) is int)
+        return line.traced(self.position, number) if is_followed else number
+
+
+def _parts(item: Any, path: _Place) -> list[tuple[Hashable, Any]]:
+    if type(item) not in (tuple, dict) or len(path) >= 2 or len(item) > _MOST_PARTS:
+        return []
+    return list(item.items() if type(item) is dict else enumerate(item))
+
+
+def _is_foreseen(lines: dict[_Place, Line], position: int, item: Any, path: _Place = ()) -> bool:
+    """Return whether the numbers that the script uses of this item are what a forecast takes them to be."""
+    if type(item := plain(item)) is int and (line := lines.get(path)) and line.holds and line.is_used:
+        return line.foresees(position, item)
+    return all(_is_foreseen(lines, position, part, (*path, key)) for key, part in _parts(item, path))
 
 
 class _Measure:
     """The extent of an item. A number in it that does not count evenly may be a size, and a setting may be anything."""
 
-    def __init__(self, counters: set[tuple[int, ...]], data: Data) -> None:
+    def __init__(self, counters: set[_Place], data: Data) -> None:
         self._counters, self._data = counters, data
         self._values: dict[Any, set[Any]] = collections.defaultdict(set)  # of each setting
 

@@ -131,7 +131,7 @@ class Loops:
         loop.turns += 1
         loop.is_over_epochs |= updates > loop.updates + 1
         self._at_head(running, depth, frames)
-        turn.has_run_out = False
+        turn.has_run_out = turn.has_left_a_line = False
         for each in running[depth:]:  # a `while` jumps from within its inner loops, which made none of those updates
             each.updates = timeline.position.updates
 

@@ -25,6 +25,7 @@ from oomless.child.fastforward.loops import Loop, Loops
 from oomless.child.fastforward.moving import move
 from oomless.child.fastforward.notes import Notes, Place
 from oomless.child.fastforward.paths import Path, is_opaque
+from oomless.child.fastforward.phases import Phases
 from oomless.child.fastforward.planning import Planner
 from oomless.child.fastforward.pulls import pulls
 from oomless.child.fastforward.recorder import Recorder
@@ -49,6 +50,7 @@ class Pacer:
         self._carrier = Carrier(self._recorder, self.fillers)
         self._planner = Planner(self._recorder, self._carrier)
         self._skimmer = Skimmer(self._recorder, self._planner, self._end_skim)
+        self._phases = Phases()
         self._joint: set[Hashable] = set()  # loops in which the ranks have met
         self._skipped_backwards = 0
         self._has_started = self._has_given_up = False
@@ -106,11 +108,12 @@ class Pacer:
         notes.turn_seconds = time.process_time() - notes.seconds
         notes.passes = range(notes.passes.stop if loop.turns > 1 else len(loaders.passes), len(loaders.passes))
         lines = () if loop.cursor else tuple((id(f.f_code), f.f_lineno) for f in frames)
-        head = loop.site, lines, tuple(each.cursor and each.cursor.setting for each in running)
+        head: Hashable = loop.site, lines, tuple(each.cursor and each.cursor.setting for each in running)
         pulls.forget_idle()
         self._skimmer.at_head()
         self._carrier.before_snapshot(notes)
         snapshot = recorder.snapshot(running, frames)
+        head = head, self._phases.at(head, snapshot.switches)
         arrival = recorder.end_turn(head, running, depth, snapshot, number)
         recorder.repertoire.era += helper_modules.rewrite_those_of(tape.modules)
         if arrival is not None and not arrival.has_a_reason_to_vary:

@@ -202,6 +202,7 @@ class Path:
         self.is_local = False  # the constants in its tests have changed since the run before
         self.is_of_one_pass = False  # and not only such as change all the time, like the tokens in a batch
         self.work_bytes = self._launches = 0  # the most of any run
+        self.is_at_a_record = False  # its latest run has allocated more than any before
         self._top_runs = 0  # that have done as much work as that
         self.follows: set[Path | None] = set()
         # No test tells it from another path, as when a loop ends a step after its data. What came before it does.
@@ -241,6 +242,7 @@ class Path:
         self.passed_over = 0
         if last is not None:
             _leave_out_returns(run, last, watched)
+        self.is_at_a_record = last is not None and run.work_bytes > self.work_bytes
         is_larger = run.work_bytes > self.work_bytes * 1.01 and not run.is_data_varied
         is_surprise = last is not None and (is_larger or run.launches > self._launches * 1.2)
         if run.work_bytes > self.work_bytes * 1.01:
@@ -331,8 +333,10 @@ class Path:
         """Those of the latest run, but for a check that a counter equals a number which moves with it, untraced."""
         tests = self.runs[-1].tests
         if self.is_local and self in self.follows and self.runs[-1].loop is self.runs[-2].loop:
-            before = set(map(condition, self.runs[-2].tests))
-            tests = [t for t in tests if not (t.answer and len(t.others or ()) == 1) or condition(t) in before]
+            before = {(test.site, test.formula): test.others for test in self.runs[-2].tests if test.answer}
+            moved = (t for t in tests if t.answer and len(t.others or ()) == 1 and (t.site, t.formula) in before)
+            sites = {t.site for t in moved if before[t.site, t.formula] != t.others}
+            tests = [test for test in tests if not (test.answer and test.site in sites)]
         return list(dict.fromkeys(condition(test) for test in tests if not self._is_of_a_sentinel(test)))
 
     def _is_of_a_sentinel(self, test: Test) -> bool:

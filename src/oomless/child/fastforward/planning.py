@@ -38,6 +38,11 @@ class Planner:
         self._seconds: dict[Hashable, float] = {}  # for a forecast, by the loop's site
         self._shard_seconds: dict[Hashable, float] = collections.defaultdict(float)  # the same, for its datasets
 
+    @property
+    def _phase(self) -> Hashable:
+        """The largest data has to be run in each."""
+        return self._recorder.repertoire.era, self._carrier.carried_bytes * 50 // allocator.free_and_total_bytes()[1]
+
     def forecast(self, place: Place) -> Forecast:
         recorder, head, waiting = self._recorder, place.head, draws.waiting()
         known: dict[Hashable, list[Path]] = {}
@@ -61,7 +66,7 @@ class Planner:
         notes, blocks = place.notes, self._recorder.meters["blocks"]
         if self._is_held(place) or (not most_skimmed and self._is_held_for_its_sizes(place)):
             return None
-        most: float = min(tables.stops(notes.lookups, not place.loop.is_over_epochs), default=math.inf)
+        most: float = min(tables.stops(notes.lookups, not place.loop.is_over_epochs, self._phase), default=math.inf)
         left = math.inf if place.loop.cursor is None or place.loop.cursor.left is None else place.loop.cursor.left
         lead = place.loop.cursor is None if place.loop.is_over_epochs else 2  # at most
         most = min(most, left, most_skimmed or notes.rises.limit(left, notes.shortest_jump, lead))
@@ -196,6 +201,7 @@ class Planner:
             limits.append(max(span // _CHECKS, notes.shortest_jump) + 2)
         if is_drifting or is_growing:  # what is seldom done needs most the last time
             arrival = place.arrival
+            limits += [outlook.covered - lap for lap in notes.lookups.laps.values() if outlook.covered > 2 * lap]
             limits += [
                 turn
                 for path, turn in outlook.last_turns.items()
@@ -213,11 +219,6 @@ class Planner:
     def _bound_by_data(self, place: Place, far: Landing, bounds: Values) -> bool:
         """Add a bound before each batch that must be run. Return whether the forecast has to be made again."""
         recorder, has_changed = self._recorder, False
-        phase = (
-            recorder.repertoire.era,
-            place.arrival,
-            self._carrier.carried_bytes * 50 // allocator.free_and_total_bytes()[1],
-        )
         for name, source in place.sources.items():
             taken, total = recorder.names.of(name, "taken"), recorder.names.of(name, "total")
             count = round(far.values.get(taken, 0) - plain(source.taken))
@@ -228,7 +229,7 @@ class Planner:
             with extents.looking_up(
                 place.snapshot.dictionaries, place.snapshot.tables.values() if place.loop.is_users else ()
             ):
-                skippable = source.skippable(count + 1, phase)
+                skippable = source.skippable(count + 1, (self._phase, place.arrival))
             if skippable <= count:
                 bounds[taken], has_changed = plain(source.taken) + skippable, True
             if plain(source.total) != place.values[total]:  # reading ahead has found its end

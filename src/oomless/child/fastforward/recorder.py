@@ -25,18 +25,21 @@ from oomless.child.fastforward.paths import Change, Path, Run, Values
 from oomless.child.fastforward.pulls import pulls
 from oomless.child.fastforward.repertoire import Repertoire
 from oomless.child.fastforward.scalars import length, scalars
+from oomless.child.fastforward.shelves import ALL
 from oomless.child.fastforward.snapshot import Globals, Snapshot
 from oomless.child.fastforward.sources import Source
 from oomless.child.fastforward.state import Kind, Reading
 from oomless.child.fastforward.tables import WatchedList
 from oomless.child.fastforward.traced import Test, TracedInt, is_bystander, plain, tape, traced
 from oomless.child.fastforward.trims import trims
+from oomless.child.fastforward.writers import Writers
 from oomless.child.script import syntax, user_code
 from oomless.child.tracking.tracker import allocator, inventory, timeline
 from oomless.common.user_code import is_ours
 
 # The clock moves as on a fast card. It only has to bring what the script does by the time of day.
 _LAUNCH_SECONDS, _BYTES_PER_SECOND, _LEAST_SECONDS = 1e-5, 3e11, 5e-3
+_FEWEST_SHELVES = 3
 _MOST_MODELS = 64  # in a turn, that are told apart
 
 
@@ -92,11 +95,13 @@ class Recorder:
         self.banks: set[int] = set()  # the full ones, from which each new item drives the oldest
         self.kept_bytes = 0  # on the card at the latest head, without gradients
         self.models: list[int] = []  # called in this turn
-        self._identities = Identities()
+        self._identities, self._writers = Identities(), Writers()
         self._latest: Values = {}  # of all that was ever read
         self._in_reach: set[int] = set()  # at the latest head
         self._joins: set[tuple[int, int, int]] = set()  # in this turn: an axis, and its size before and after `cat`
         self.joined: set[int] = set()  # the variables that are the first axis of such a tensor
+        # The lengths that have grown in one turn, by its head and their holder.
+        self._grown: dict[Hashable, set[frozenset[int]]] = collections.defaultdict(set)
         self._turn: _Turn | None = None
         self._countdowns: dict[int, int] = {}  # the id of each built-in iterator, by its variable
         draws.name_of = lambda site: self.names.of(0, ("draw", site))
@@ -165,15 +170,27 @@ class Recorder:
             changes = self._changes(turn, found, snapshot, number)
             run = self._run(turn, changes, running, snapshot, launches=launches, work_bytes=work_bytes)
             run.tests += trims.tests(number, functools.partial(self._lengths_of_banks, turn, snapshot))
+            self.repertoire.era += cursors.turn.has_left_a_line
             kept = sum(before is now.token for before, now in zip(turn.loops, running, strict=False))
             path = self.repertoire.take_in(run, turn.head, Path(head, kept, depth), snapshot.flags)
+            self._writers.note(path, snapshot.sums)
             for name, change in run.changes.items() if len(path.runs) > 1 else ():
                 if change.kind is Kind.LENGTH and path.formulas.get(name, "").startswith("v[") and change.stride > 0:
                     self.growing.add(name)
+            self._find_shelves(turn.head, run)
         # The paths so far were run without a new variable's tests being seen.
         self.repertoire.era += any(_may_be_tested(snapshot.readings[name], self.names.keys(name)) for name in found)
         self._in_reach, self.repertoire.arrival = set(snapshot.readings), path
         return path
+
+    def _find_shelves(self, head: Hashable, run: Run) -> None:
+        """Lists in one container that take turns to grow have no rule each, but one together."""
+        grown = [name for name, change in run.changes.items() if change.kind is Kind.LENGTH and change.stride > 0]
+        for outer in set(map(self.names.outer, grown)):
+            groups = self._grown[head, outer]
+            groups.add(frozenset(name for name in grown if self.names.outer(name) == outer))
+            if len(groups) >= _FEWEST_SHELVES and not frozenset.intersection(*groups):
+                self.growing.add(self.names.of(outer, ALL))
 
     def _run(
         self,

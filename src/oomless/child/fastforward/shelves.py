@@ -12,6 +12,7 @@ from oomless.child.fastforward.thresholds import thresholds
 
 _KINDS = {list, collections.deque}
 _FIRST_LOOKED_AT = 16
+ALL = ("all",)  # the key of their length, in their container's name
 
 
 def _is_on_the_card(item: Any) -> bool:

@@ -2,10 +2,12 @@
 
 import collections
 import ctypes
+import enum
 import functools
 import gc
 import inspect
 import itertools
+import math
 import operator
 import queue
 import sys
@@ -17,8 +19,8 @@ from typing import Any
 import torch
 
 from oomless.child.device import shadows
-from oomless.child.fastforward import stack
-from oomless.child.fastforward.shelves import Shelves
+from oomless.child.fastforward import contents, stack
+from oomless.child.fastforward.shelves import ALL, Shelves
 from oomless.child.fastforward.state import (
     CONTAINERS,
     COUNTDOWNS,
@@ -49,6 +51,7 @@ _MOST_ENTRIES = 1024  # of a dict
 _FEWEST_KEYS = 2
 _MOST_NAMES = 32  # a dict that has grown, but to no more, may only be getting its counters one by one
 _MOST_OBJECTS = 100_000
+_MOST_SUMMED = 20_000
 _DEEPEST = 24
 _ATOMS = {str, bytes, bool, type(None), torch.dtype, torch.device, torch.Size, torch.nn.Parameter, range}
 _NUMBERS = set(NUMBERS)
@@ -66,6 +69,8 @@ class Snapshot:
         self.dictionaries: list[dict[Any, Any]] = []  # too large to look into
         self.cache_room = 0  # entries that the small caches of `lru_cache` can still take
         self.flags: Flags = {}
+        self.switches: dict[int, Hashable] = {}  # the flags, texts and members of enums that the user's code names
+        self.sums: dict[int, int] = {}  # of the whole numbers in each table that it names, which are no variables
         self._names, self._growing, self._stand_ins = names, growing, stand_ins
         self._seen: set[int] = set()
         self._waiting: collections.deque[tuple[int, Any, Place | None, int]] = collections.deque()
@@ -96,6 +101,8 @@ class Snapshot:
         for key, value in items:
             kind = type(value)
             label = key if type(key) is str or type(key) is int else id(key)
+            if (kind in (bool, str) or issubclass(kind, enum.Enum)) and type(key) is str and syntax.is_named([key]):
+                self.switches[self._names.of(name, label)] = value
             if kind in _NUMBERS:
                 self.readings[self._names.of(name, label)] = Reading(Kind.NUMBER, value, Place(holder, key, at))
             elif kind not in _ATOMS:
@@ -176,6 +183,8 @@ class Snapshot:
             self.readings[self._names.of(name, axis)] = Reading(Kind.AXIS, size, place, array, axis)
         if len(shape) == 1 and not (is_tensor and array.is_cuda):
             self.tables[name] = array
+        if _is_summed(place, math.prod(shape)) and (whole := contents.numbers(array, "iu")) is not None:
+            self.sums[name] = int(whole.sum())
         if not is_tensor or shape.numel() != 1 or place is None or place.key == "num_batches_tracked":
             return
         may_count = array.dtype in (torch.int64, torch.int32) or (
@@ -200,8 +209,13 @@ class Snapshot:
                 self.readings[filled] = Reading(Kind.LENGTH, len(slots := Slots(container)), None, slots, most=size)
         is_of_layers = place is not None and place.key == "_modules"  # each new one changes the steps
         is_left_out = name in self._growing and not (base is dict and (size <= _MOST_NAMES or is_of_layers))
-        if base in (dict, list) and (is_left_out or size > (_MOST_ENTRIES if base is dict else _MOST_ITEMS)):
-            self._shelves(name, functools.partial(dict.values if base is dict else list.__iter__, container))
+        if base in (dict, list) and size:
+            values = functools.partial(dict.values if base is dict else list.__iter__, container)
+            is_long = size > (_MOST_ENTRIES if base is dict else _MOST_ITEMS)
+            if is_left_out or is_long or self._names.of(name, ALL) in self._growing:
+                is_left_out |= self._has_shelves(name, values)
+            if is_long and not is_left_out and _is_summed(place, size) and isinstance(next(iter(values())), int):
+                self.sums[name] = sum(plain(each) for each in values() if isinstance(each, int))
         if is_left_out:
             return
         if base in (list, tuple):
@@ -214,11 +228,10 @@ class Snapshot:
         elif base is dict:
             self.dictionaries.append(container)
 
-    def _shelves(self, name: int, values: Callable[[], Iterable[Any]]) -> None:
-        if (shelves := Shelves.among(values)) is not None:
-            self.readings[self._names.of(name, ("all",))] = Reading(
-                Kind.LENGTH, len(shelves), None, shelves, most=shelves.most
-            )
+    def _has_shelves(self, name: int, values: Callable[[], Iterable[Any]]) -> bool:
+        if (all_ := Shelves.among(values)) is not None:
+            self.readings[self._names.of(name, ALL)] = Reading(Kind.LENGTH, len(all_), None, all_, most=all_.most)
+        return all_ is not None
 
     def _whole_keys(self, name: int, container: dict[Any, Any]) -> None:
         """Keys that rise may be a window on the steps. Those in no order, as of rows, end with their range."""
@@ -247,6 +260,10 @@ class Snapshot:
         take(None, enumerate(inner_iterators(iterator)))
         if type(iterator) is itertools.cycle:  # it keeps what it has handed out
             take(None, [("kept", part) for part in gc.get_referents(iterator) if type(part) is list])
+
+
+def _is_summed(place: Place | None, count: int) -> bool:
+    return count <= _MOST_SUMMED and place is not None and syntax.is_named([str(place.key)])
 
 
 @dataclass(frozen=True)

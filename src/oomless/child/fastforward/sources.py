@@ -185,7 +185,9 @@ class Stream(Source):
     def __init__(self, data: Data, items: Iterator[Any], total: int | None, keeps_all: bool = False) -> None:
         super().__init__(data, data.total if total is None else total)
         self.measure: Callable[[Any], Extent] = extents.of
+        self.is_foreseen: Callable[[int, Any], bool] = lambda number, item: True  # counted from 1
         self.is_stand_in = False  # the latest item
+        self._unforeseen = -1  # the position of one that is not. Reading goes on once that has been run.
         self._items, self._keeps_all = items, keeps_all
         self._read = 0
         self._kept: dict[int, tuple[Any, Extent]] = {}
@@ -236,17 +238,18 @@ class Stream(Source):
             if at < end:
                 maxima.add(at, extent)
         self._read = max(self._read, first)
-        if self._read < end and self._error is None:
+        if self._read < end and self._error is None and self._unforeseen < first:
             with self._data.reading():
                 self._read_ahead(end, maxima)
         if self.total == UNKNOWN_TOTAL and self._data.is_sampled and first > _LONGEST_STREAM:
             self.total = self._data.total = first + 2
-        return maxima.positions | ({self._read} if self._error else set())
+        stops = maxima.positions | ({self._read} if self._error else set())
+        return stops | ({self._unforeseen} if self._unforeseen >= first else set())
 
     def _read_ahead(self, end: int, maxima: Maxima) -> None:
         deadline, last = effort_seconds() + self._data.budget_seconds, collections.deque[Any](maxlen=_LAST_ITEMS)
         survey, first = Survey(self._items), self._read
-        while self._read < end:
+        while self._read < end and self._unforeseen < first:
             if (late_seconds := effort_seconds() - deadline) > 0 and last and not self._keeps_all:
                 self._data.is_sampled = True
                 if late_seconds > _SURVEY_SECONDS:
@@ -280,6 +283,8 @@ class Stream(Source):
                 stops = maxima.positions
                 self._kept = self._kept if self._keeps_all else {at: k for at, k in self._kept.items() if at in stops}
                 self._kept[self._read] = item, extent
+            if not (survey.has_moved or self.is_foreseen(self._read + 1, item)):
+                self._unforeseen = self._read
             self._read += 1
         if last and not self._keeps_all:
             self._usual = min((kept for _, kept in last), key=lambda kept: extents.total(kept[1]))

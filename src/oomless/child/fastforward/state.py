@@ -119,6 +119,9 @@ class Names:
             self._paths.append(path)
         return number
 
+    def outer(self, name: int) -> int:
+        return self._paths[name][0]
+
     def keys(self, name: int) -> list[str]:
         outer, key = self._paths[name]
         return [*self.keys(outer), *([key] if isinstance(key, str) else [])] if name else []

@@ -6,7 +6,7 @@ import math
 import operator
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,6 +84,8 @@ class Lookups:
 
     position: int = 0
     rows: dict[tuple[int, bool], dict[int, int]] = field(default_factory=dict)
+    laps: dict[tuple[int, bool], int] = field(default_factory=dict)  # in turns, of those that it has gone round
+    phase: tuple[Hashable, int] = None, 0  # of the run, and the position at which that began. Laps count from there.
 
 
 class Tables:
@@ -206,9 +208,13 @@ class Tables:
         """A list may have been shuffled since the last pass."""
         self._measured = {key: rows for key, rows in self._measured.items() if not rows or key[1] > _MOST_REMEASURED}
 
-    def stops(self, lookups: Lookups, is_innermost: bool) -> Iterable[int]:
+    def stops(self, lookups: Lookups, is_innermost: bool, phase: Hashable) -> Iterable[int]:
         """Yield in how many turns the loop comes to each row that must be run."""
+        if phase != lookups.phase[0]:
+            lookups.phase, lookups.laps = (phase, lookups.position), {}
         for (size, is_numbers), rows in lookups.rows.items():
+            if (size, is_numbers) in lookups.laps:
+                continue
             turns = list(rows.items())[-3:]
             if len(turns) < 3:
                 ahead = 2 * turns[-1][0] - turns[0][0] - lookups.position  # the next lookups show the order
@@ -217,6 +223,9 @@ class Tables:
             (a, first), (b, second), (c, third) = turns
             stride = (third - second) % size / (c - b)
             if stride and abs((second - first) % size / (b - a) - stride) < 1e-9:
+                if (lookups.position - lookups.phase[1]) * stride > size:
+                    lookups.laps[size, is_numbers] = math.ceil(size / stride)
+                    continue
                 for row in (row for wanted in self._wanted[size, is_numbers].values() for row in wanted):
                     ahead = c + int((row - third) % size // stride) - lookups.position
                     yield from [max(ahead, 0)] if ahead >= -1 else []

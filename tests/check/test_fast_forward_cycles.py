@@ -1,0 +1,95 @@
+"""What comes round again: phases, numbers in a stream's items that start anew, and tables that a loop goes round."""
+
+import pytest
+from small_loops import SETUP
+
+PHASES = {"a flag": ("True", "False"), "a text": ("'long'", "'short'"), "an enum": ("Phase.LONG", "Phase.SHORT")}
+
+
+@pytest.mark.parametrize(("period", "verdict"), [(777, "out_of_memory"), (500, "fits")])
+@pytest.mark.parametrize("kind", PHASES)
+def test_rare_step_is_run_in_each_phase_that_it_meets(project, kind, period, verdict):
+    long, short = PHASES[kind]
+    script = f"""
+        import enum
+        Phase = enum.Enum("Phase", "LONG SHORT")
+        phase = {short}
+        for number in range(200_000):
+            if number % 1000 == 100:
+                phase = {long}
+            if number % 1000 == 120:
+                phase = {short}
+            step()
+            if number % {period} == 0:
+                step(TOO_LONG if phase == {long} else 32)
+    """
+    outcome = project.rehearse(SETUP, script)
+    assert outcome.verdict == verdict
+    assert outcome.report["steps_run"] < 200
+
+
+PAIRS = {
+    "a product": "itertools.product(range(50), range(400))",
+    "a list": "[(epoch, at) for epoch in range(50) for at in range(400)]",
+    "a generator": "((epoch, at) for epoch in range(50) for at in range(400))",
+    "epochs of uneven length": "[(epoch, at) for epoch in range(50) for at in range(300 + epoch * 7 % 90)]",
+}
+
+
+@pytest.mark.parametrize(("epoch", "verdict"), [(31, "out_of_memory"), (50, "fits")])
+@pytest.mark.parametrize("kind", PAIRS)
+def test_one_pair_of_epoch_and_step_is_run_if_the_items_have_it(project, kind, epoch, verdict):
+    script = f"""
+        for epoch, at in {PAIRS[kind]}:
+            step()
+            assert at < 400
+            if at == 277 and epoch == {epoch}:
+                step(TOO_LONG)
+    """
+    outcome = project.rehearse(SETUP, script)
+    assert outcome.verdict == verdict
+    assert outcome.report["steps_run"] < 1000
+
+
+def test_counters_in_a_dict_beside_the_batch_are_followed(project):
+    script = """
+        def items():
+            for epoch in range(30):
+                for at in range(400):
+                    yield {"epoch": epoch, "at": at, "tokens": ones(16)}
+
+        for item in items():
+            step(item["tokens"])
+            if item["at"] == 0 and item["epoch"] % 20 == 19:
+                step(TOO_LONG)
+    """
+    assert project.rehearse(SETUP, script).failure
+
+
+TABLES = {"lengths": "[16 + at * 7 % 20 for at in range(20)]", "rows": "[ones(16 + at * 7 % 200) for at in range(200)]"}
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_loop_that_goes_round_a_table_is_skipped_after_one_lap(project, kind):
+    script = f"""
+        table = {TABLES[kind]}
+        for number in range(500_000):
+            step(table[number % len(table)])
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 100
+
+
+@pytest.mark.parametrize(
+    "keeping",
+    ["if number == 40_000: kept.append(card(600 << 20))", "kept.append(card(12 << 10))"],
+    ids=["once", "always"],
+)
+def test_long_row_of_such_a_table_is_run_again_when_more_is_kept(project, keeping):
+    script = f"""
+        card = lambda size: torch.empty(size, dtype=torch.uint8, device="cuda")
+        table, kept = [ones(16)] * 100 + [ones(40_000)] + [ones(16)] * 100, []
+        for number in range(50_000):
+            step(table[number % len(table)])
+            {keeping}
+    """
+    assert project.rehearse(SETUP, script).failure["step"] > 20_000
