@@ -4,6 +4,7 @@ import pytest
 from small_loops import SETUP
 
 PHASES = {"a flag": ("True", "False"), "a text": ("'long'", "'short'"), "an enum": ("Phase.LONG", "Phase.SHORT")}
+PHASES |= {"a number": ("2", "1"), "a function": ("max", "min"), "a model or none": ("model", "None")}
 
 
 @pytest.mark.parametrize(("period", "verdict"), [(777, "out_of_memory"), (500, "fits")])
@@ -32,6 +33,7 @@ PAIRS = {
     "a product": "itertools.product(range(50), range(400))",
     "a list": "[(epoch, at) for epoch in range(50) for at in range(400)]",
     "a generator": "((epoch, at) for epoch in range(50) for at in range(400))",
+    "named tuples": "itertools.starmap(collections.namedtuple('At', 'a b'), itertools.product(range(50), range(400)))",
     "epochs of uneven length": "[(epoch, at) for epoch in range(50) for at in range(300 + epoch * 7 % 90)]",
 }
 
@@ -49,6 +51,27 @@ def test_one_pair_of_epoch_and_step_is_run_if_the_items_have_it(project, kind, e
     outcome = project.rehearse(SETUP, script)
     assert outcome.verdict == verdict
     assert outcome.report["steps_run"] < 1000
+
+
+def test_one_step_of_three_nested_counters_is_run(project):
+    script = """
+        for counters in itertools.product(range(5), range(10), range(400)):
+            step()
+            if counters == (3, 7, 200):
+                step(TOO_LONG)
+    """
+    assert project.rehearse(SETUP, script).failure
+
+
+@pytest.mark.parametrize("items", ["itertools.cycle(rows)", "itertools.chain(*[rows] * 60)"])
+def test_steps_beside_a_list_that_is_repeated_are_skipped_to_their_end(project, items):
+    script = f"""
+        rows = [ones(16 + at % 7) for at in range(100)]
+        for number, tokens in zip(range(6000), {items}):
+            step(tokens)
+        assert number == 5999
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 200
 
 
 def test_counters_in_a_dict_beside_the_batch_are_followed(project):

@@ -127,7 +127,14 @@ def test_few_banks_that_take_turns_all_fill(project, label, size, verdict):
 
 
 @pytest.mark.parametrize(
-    "sizes", ["numpy.array([16, 16])", "torch.full((5000,), 16)", "[16] * 100", "dict.fromkeys(range(2000), 16)"]
+    "sizes",
+    [
+        "numpy.array([16, 16])",
+        "numpy.ones(4)",
+        "torch.full((5000,), 16)",
+        "[16] * 100",
+        "dict.fromkeys(range(2000), 16)",
+    ],
 )
 def test_size_that_rises_now_and_then_in_a_table_reaches_its_last_value(project, sizes):
     script = f"""

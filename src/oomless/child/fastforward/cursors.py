@@ -45,20 +45,24 @@ _strides: dict[Hashable, Any] = {}  # by a loop's site and a number's place in i
 _data: dict[Hashable, Data] = collections.defaultdict(lambda: Data("a stream"))  # by the site
 
 
-def leaves(iterator: Any) -> list[Any]:
-    """Return the iterators at the bottom of one that only numbers, joins or counts their items."""
+def _wrapped(iterator: Any) -> list[Any]:
     frame = iterator.gi_frame if type(iterator) is types.GeneratorType else None
     is_progress_bar = frame is not None and is_bystander(frame.f_globals.get("__name__"))
-    inner = state.inner_iterators(iterator) if type(iterator) in state.WRAPPERS or is_progress_bar else []
-    return [leaf for part in inner for leaf in leaves(part)] or [iterator]
+    return state.inner_iterators(iterator) if type(iterator) in state.WRAPPERS or is_progress_bar else []
+
+
+def leaves(iterator: Any) -> list[Any]:
+    """Return the iterators at the bottom of one that only numbers, joins or counts their items."""
+    return [leaf for part in _wrapped(iterator) for leaf in leaves(part)] or [iterator]
 
 
 def items_left(iterator: Any) -> int | None:
-    bottom = leaves(iterator)
-    is_plain = type(iterator) not in (itertools.cycle, itertools.chain, itertools.islice)
-    if is_plain and all(type(leaf) in state.COUNTDOWNS for leaf in bottom):
-        return min(map(operator.length_hint, bottom))
-    return None
+    if type(iterator) in state.COUNTDOWNS:
+        return operator.length_hint(iterator)
+    if type(iterator) in (itertools.cycle, itertools.chain, itertools.islice, itertools.zip_longest):
+        return None
+    lefts: list[Any] = list(map(items_left, _wrapped(iterator)))
+    return None if None in lefts else min(lefts, default=None)
 
 
 class Cursor(Followed):
@@ -146,8 +150,8 @@ class Cursor(Followed):
     def _numbered(self, item: Any, path: _Place) -> Any:
         if (self._stream is not None or type(item) is tuple) and (parts := _parts(item, path)):
             numbered = [self._numbered(part, (*path, key)) for key, part in parts]
-            if type(item) is tuple:
-                return tuple(numbered)
+            if isinstance(item, tuple):
+                return tuple.__new__(type(item), numbered)
             item.update(zip(list(item), numbered, strict=True))
         is_scalar = type(item) is Tensor and not item.ndim and item.is_cpu  # as from `torch.arange`
         if is_scalar and is_live(number := self._numbered(item.item(), path)):
@@ -174,15 +178,16 @@ class Cursor(Followed):
 
 
 def _parts(item: Any, path: _Place) -> list[tuple[Hashable, Any]]:
-    if type(item) not in (tuple, dict) or len(path) >= 2 or len(item) > _MOST_PARTS:
+    is_named_tuple = type(item).__bases__ == (tuple,) and hasattr(type(item), "_fields")
+    if not (type(item) in (tuple, dict) or is_named_tuple) or len(path) >= 2 or len(item) > _MOST_PARTS:
         return []
     return list(item.items() if type(item) is dict else enumerate(item))
 
 
 def _is_foreseen(lines: dict[_Place, Line], position: int, item: Any, path: _Place = ()) -> bool:
-    """Return whether the numbers that the script uses of this item are what a forecast takes them to be."""
-    if type(item := plain(item)) is int and (line := lines.get(path)) and line.holds and line.is_used:
-        return line.foresees(position, item)
+    """Return whether its numbers are what a forecast takes them to be, if the script uses any."""
+    if type(item := plain(item)) is int and (line := lines.get(path)) and line.holds:
+        return line.foresees(position, item) or not any(each.is_used for each in lines.values())
     return all(_is_foreseen(lines, position, part, (*path, key)) for key, part in _parts(item, path))
 
 

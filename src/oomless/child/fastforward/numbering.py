@@ -9,7 +9,7 @@ from typing import Any
 
 from oomless.child.fastforward.traced import conclude, is_live, unboxed
 
-_MOST_MISSES, _MOST_BREAKS = 1, 64
+_MOST_MISSES, _MOST_BREAKS, _MOST_IDLE_BREAKS = 1, 64, 16
 _FEWEST_HITS = 2  # in a row, after which a miss is a break
 
 
@@ -24,7 +24,7 @@ class Line:
 
     @property
     def holds(self) -> bool:
-        return self._misses <= _MOST_MISSES and self._breaks <= _MOST_BREAKS
+        return self._misses <= _MOST_MISSES and self._breaks <= (_MOST_BREAKS if self.is_used else _MOST_IDLE_BREAKS)
 
     @property
     def is_a_counter(self) -> bool:

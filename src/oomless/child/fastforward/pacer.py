@@ -174,6 +174,7 @@ class Pacer:
     def _jump(self, place: Place, landing: Landing) -> float:
         """Make things as if the iterations before the landing had run. Return the time of day there."""
         meters = self._recorder.meters
+        self._phases.note_jump()
         moved = {key: landing.values[name] - place.values[name] for key, name in meters.items()}
         sizes, repeats, followed_bytes = KeptSizes(place, landing, moved["blocks"]), {}, ram.followed_bytes
         debt, shares = self._carrier.debt_for(place, landing, sizes), sizes.shares_of_latest

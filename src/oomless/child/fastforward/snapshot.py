@@ -2,7 +2,6 @@
 
 import collections
 import ctypes
-import enum
 import functools
 import gc
 import inspect
@@ -20,6 +19,7 @@ import torch
 
 from oomless.child.device import shadows
 from oomless.child.fastforward import contents, stack
+from oomless.child.fastforward.phases import switch_of
 from oomless.child.fastforward.shelves import ALL, Shelves
 from oomless.child.fastforward.state import (
     CONTAINERS,
@@ -69,8 +69,8 @@ class Snapshot:
         self.dictionaries: list[dict[Any, Any]] = []  # too large to look into
         self.cache_room = 0  # entries that the small caches of `lru_cache` can still take
         self.flags: Flags = {}
-        self.switches: dict[int, Hashable] = {}  # the flags, texts and members of enums that the user's code names
-        self.sums: dict[int, int] = {}  # of the whole numbers in each table that it names, which are no variables
+        self.switches: dict[int, Hashable] = {}  # of all that the user's code names
+        self.sums: dict[int, float] = {}  # of the numbers in each table that it names, which are no variables
         self._names, self._growing, self._stand_ins = names, growing, stand_ins
         self._seen: set[int] = set()
         self._waiting: collections.deque[tuple[int, Any, Place | None, int]] = collections.deque()
@@ -101,14 +101,14 @@ class Snapshot:
         for key, value in items:
             kind = type(value)
             label = key if type(key) is str or type(key) is int else id(key)
-            if (kind in (bool, str) or issubclass(kind, enum.Enum)) and type(key) is str and syntax.is_named([key]):
-                self.switches[self._names.of(name, label)] = value
+            if is_named := type(key) is str and syntax.is_named([key]):
+                self.switches[self._names.of(name, label)] = switch_of(value)
             if kind in _NUMBERS:
                 self.readings[self._names.of(name, label)] = Reading(Kind.NUMBER, value, Place(holder, key, at))
             elif kind not in _ATOMS:
                 if id(value) not in self._seen:
                     self._waiting.append((self._names.of(name, label), value, Place(holder, key, at), depth))
-            elif kind is str and type(key) is str and syntax.is_named([key]):  # such as a prompt that grows
+            elif kind is str and is_named:  # such as a prompt that grows
                 self.readings[self._names.of(name, label)] = Reading(Kind.AXIS, len(value), Place(holder, key), value)
             elif value is True or value is None:
                 flags[label] = value
@@ -183,8 +183,9 @@ class Snapshot:
             self.readings[self._names.of(name, axis)] = Reading(Kind.AXIS, size, place, array, axis)
         if len(shape) == 1 and not (is_tensor and array.is_cuda):
             self.tables[name] = array
-        if _is_summed(place, math.prod(shape)) and (whole := contents.numbers(array, "iu")) is not None:
-            self.sums[name] = int(whole.sum())
+        kinds = "iuf" if (count := math.prod(shape)) <= _MOST_ITEMS else "iu"  # more floats may be a log of losses
+        if _is_summed(place, count) and (numbers := contents.numbers(array, kinds)) is not None:
+            self.sums[name] = float(numbers.sum(dtype=float))
         if not is_tensor or shape.numel() != 1 or place is None or place.key == "num_batches_tracked":
             return
         may_count = array.dtype in (torch.int64, torch.int32) or (

@@ -1,4 +1,4 @@
-"""Paths that change whole numbers in an array or a long list, which no jump does for them. One may be a size."""
+"""Paths that change numbers in an array or a long list, which no jump does for them. One may be a size."""
 
 import collections
 
@@ -12,7 +12,7 @@ class Writers:
 
     def __init__(self) -> None:
         self._turn = 0
-        self._sums: dict[int, int] = {}  # of each table
+        self._sums: dict[int, float] = {}  # of each table
         self._changed: set[int] = set()  # in the latest turn
         self._restless: set[int] = set()  # they change in turn after turn, as batches and tallies do
         self._ran: dict[Path, int] = {}  # the latest turn of each
@@ -20,7 +20,7 @@ class Writers:
         self._rising: set[Path] = set()  # in their latest run, with no write before it
         self._doubts: collections.Counter[Path] = collections.Counter()
 
-    def note(self, path: Path, sums: dict[int, int]) -> None:
+    def note(self, path: Path, sums: dict[int, float]) -> None:
         self._turn += 1
         changed = {name for name, total in sums.items() if self._sums.get(name, total) != total}
         self._restless |= changed & self._changed
