@@ -89,6 +89,29 @@ def test_counters_in_a_dict_beside_the_batch_are_followed(project):
     assert project.rehearse(SETUP, script).failure
 
 
+def test_epoch_that_comes_with_each_batch_is_followed_from_the_first_jump(project):
+    script = """
+        last = 0
+        for _, (epoch, tokens) in enumerate((epoch, ones(16)) for epoch in range(150) for _ in range(200)):
+            if epoch != last:
+                last = epoch
+                step(TOO_LONG if epoch == 100 else 16)
+            step(tokens)
+    """
+    assert project.rehearse(SETUP, script).failure
+
+
+def test_long_rows_of_two_tables_are_run_together_when_they_meet(project):
+    script = """
+        first, second = ([ones(50_000 if at == 7 else 16) for at in range(size)] for size in (31, 37))
+        second = second[5:] + second[:5]
+        for number in range(100_000):
+            (model(first[number % 31].cuda()).mean() + model(second[number % 37].cuda()).mean()).backward()
+            optimizer.step()
+    """
+    assert project.rehearse(SETUP, script).failure["step"] > 100
+
+
 TABLES = {"lengths": "[16 + at * 7 % 20 for at in range(20)]", "rows": "[ones(16 + at * 7 % 200) for at in range(200)]"}
 
 

@@ -45,7 +45,7 @@ class Line:
 
     def follow(self, position: int, number: Any, may_break: bool) -> None:
         if self.foresees(position, number):
-            self._hits += position > self._latest[0]
+            self._hits += position - self._latest[0]
         elif may_break and type(number) is int and self._hits >= _FEWEST_HITS:
             before = position - 1 - (position - 1 - self._latest_break) % self._period if self._jump else None
             self._jump, before = number - self.at(position - 1) - self.stride, before or self._latest_break

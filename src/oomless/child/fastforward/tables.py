@@ -88,6 +88,12 @@ class Lookups:
     phase: tuple[Hashable, int] = None, 0  # of the run, and the position at which that began. Laps count from there.
 
 
+def _common_size(lookups: Lookups, size: int, is_numbers: bool) -> int:
+    """After so many rows, all tables of one kind that a step takes from have brought the same rows together again."""
+    turn = next(reversed(lookups.rows[size, is_numbers]))
+    return math.lcm(*(key[0] for key, rows in lookups.rows.items() if key[1] == is_numbers and turn in rows))
+
+
 class Tables:
     """Tables of one length are taken for columns of the same rows."""
 
@@ -212,6 +218,7 @@ class Tables:
         """Yield in how many turns the loop comes to each row that must be run."""
         if phase != lookups.phase[0]:
             lookups.phase, lookups.laps = (phase, lookups.position), {}
+        turns_in_phase = lookups.position - lookups.phase[1]
         for (size, is_numbers), rows in lookups.rows.items():
             if (size, is_numbers) in lookups.laps:
                 continue
@@ -223,8 +230,8 @@ class Tables:
             (a, first), (b, second), (c, third) = turns
             stride = (third - second) % size / (c - b)
             if stride and abs((second - first) % size / (b - a) - stride) < 1e-9:
-                if (lookups.position - lookups.phase[1]) * stride > size:
-                    lookups.laps[size, is_numbers] = math.ceil(size / stride)
+                if (lap := math.ceil(_common_size(lookups, size, is_numbers) / stride)) < turns_in_phase:
+                    lookups.laps[size, is_numbers] = lap
                     continue
                 for row in (row for wanted in self._wanted[size, is_numbers].values() for row in wanted):
                     ahead = c + int((row - third) % size // stride) - lookups.position
