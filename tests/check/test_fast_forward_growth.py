@@ -251,6 +251,46 @@ def test_bank_that_is_cut_back_after_each_epoch_grows_to_that_length_and_keeps_i
     assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx((312 + 256 + 17) << 20, rel=0.03)
 
 
+KEEPING = {
+    "a loss in each step and a sample now and then": (
+        "small.append(card(4))",
+        "if number % 500 == 499: large.append(card(8 << 20))",
+        60 * 8 + 15,
+    ),
+    "outputs that are stacked now and then": (
+        "small.append(card(1 << 14))",
+        "if len(small) == 500: large.append(torch.stack(small)); small = []",
+        469 + 8,
+    ),
+    "an output in each step and many scores now and then": (
+        "large.append(card(1 << 14))",
+        "if number % 10 == 9: small += [card(4) for _ in range(20)]",
+        469 + 29,
+    ),
+    "a window that a key slides": ("by_step[number] = card(1 << 16)", "by_step.pop(number - 3000, None)", 188),
+    "closures that are dropped now and then": (
+        "small.append(lambda kept=card(1 << 16): kept)",
+        "if len(small) == 4000: small = []",
+        250,
+    ),
+    "two buffers that swap": ("small.append(card(1 << 15))", "if len(small) == 7000: large, small = small, []", 437),
+}
+
+
+@pytest.mark.parametrize("kind", KEEPING)
+def test_each_container_grows_by_items_of_its_own_size(project, kind):
+    always, sometimes, size_mib = KEEPING[kind]
+    script = f"""
+        card = lambda size: torch.empty(size, dtype=torch.uint8, device="cuda")
+        small, large, by_step = [], [], {{}}
+        for number in range(30_000):
+            step()
+            {always}
+            {sometimes}
+    """
+    assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx((size_mib + 17) << 20, rel=0.03)
+
+
 def test_dict_by_step_with_uneven_gaps_keeps_all(project):
     script = """
         kept = {}

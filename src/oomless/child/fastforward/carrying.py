@@ -37,6 +37,7 @@ class Debt:
     repeats: dict[int, tuple[set[int], int]]  # by container: the items that were repeated, and how many were added
     blocks: int
     scale: float  # their mean size, as a share of that of the leak's own
+    spread: float
     leak: growth.Leak | None
 
 
@@ -143,13 +144,13 @@ class Carrier:
 
     def _limit_for_blocks(self, place: Place, far: Landing, launches: int) -> float:
         notes, room_bytes = place.notes, self._room_bytes
-        if (blocks := self._blocks(place, far)) <= 0:
+        sizes = KeptSizes(place, far, self._blocks(place, far))
+        if (blocks := sizes.blocks) <= 0:
             return math.inf
         if len(set(notes.cache_rooms)) > 1:  # native code keeps it, so only running fills it
             return 0
         if notes.leak is None:
             notes.leak, notes.leak_turn = self._leaks[place.loop.site], place.loop.turns
-        sizes = KeptSizes(place, far, blocks)
         is_stale = self._is_stale(place, sizes, notes.leak)
         if notes.leak_phase is None or notes.leak_era != self._recorder.repertoire.era or is_stale:
             notes.leak_phase, notes.leak_era = place.arrival, self._recorder.repertoire.era
@@ -166,7 +167,7 @@ class Carrier:
                 return 0
         if (limit := sizes.reach(block_bytes := notes.leak.block_bytes)) == 0:
             return 0
-        size_bytes = blocks * block_bytes * notes.leak.spread * sizes.scale(block_bytes, limit)
+        size_bytes = blocks * block_bytes * sizes.spread(notes.leak) * sizes.scale(block_bytes, limit)
         if not growth.is_material(size_bytes):
             return limit
         to_failure = room_bytes * far.iterations / size_bytes
@@ -194,15 +195,17 @@ class Carrier:
 
     def debt_for(self, place: Place, landing: Landing, sizes: KeptSizes) -> Debt | None:
         """Before the jump."""
-        notes, scale = place.notes, 1.0
+        notes, scale, spread = place.notes, 1.0, 1.0
         notes.leak_tries = 0
         self._jump = place.arrival, landing.iterations
         if sizes.blocks <= 0:
+            self._fillers.release(-sizes.blocks)
             return None
         if notes.leak is not None and notes.leak.blocks:
-            scale = sizes.scale(notes.leak.block_bytes)
+            scale, spread = sizes.scale(notes.leak.block_bytes), sizes.spread(notes.leak)
             notes.trend.note(notes.lookups.position, notes.leak.block_bytes)
-        return Debt(None if place.loop.is_over_epochs else place.loop.token, {}, round(sizes.blocks), scale, notes.leak)
+        loop = None if place.loop.is_over_epochs else place.loop.token
+        return Debt(loop=loop, repeats={}, blocks=round(sizes.blocks), scale=scale, spread=spread, leak=notes.leak)
 
     def _pay(self, debt: Debt, snapshot: Snapshot) -> None:
         self.debt = None
@@ -221,9 +224,7 @@ class Carrier:
         if left_bytes > size_bytes / 200:
             blocks = max(round(debt.blocks * share) - (after.blocks - before.blocks), 0)
             self._fillers.add(int(left_bytes), blocks, debt.leak, shared)
-        gap_bytes = size_bytes * share * (debt.leak.spread - 1) - max(
-            allocator.level().idle_bytes - before.idle_bytes, 0
-        )
+        gap_bytes = size_bytes * share * (debt.spread - 1) - max(allocator.level().idle_bytes - before.idle_bytes, 0)
         if gap_bytes > size_bytes * share / 25:  # blocks taken in a row lie closer together
             self._fillers.add(int(gap_bytes), 0, debt.leak, shared)
         self.carried_bytes += int(size_bytes * share)

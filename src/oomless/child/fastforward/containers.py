@@ -89,7 +89,7 @@ def _uneven_keys(container: dict[Any, Any], size: int, period: int) -> Iterable[
         name_spare_keys(container)
         return _lacking_keys(container)
     kind = next((kind for kind in (int, str, tuple) if isinstance(key, kind)), None)
-    if kind is None or not any(tensor.is_cuda for tensor in _tensors_of(item)):
+    if kind is None or not any(tensor.is_cuda for tensor in tensors_of(item)):
         return ()
     fixed = {"is_apart": True} if isinstance(container, collections.OrderedDict) else {}
     return map(type("Key", (state.SpareKey, kind), fixed), itertools.repeat(key))
@@ -157,7 +157,7 @@ def copied(item: Any, depth: int = 4) -> Any:
             return item.detach().clone()
         whole = item.new_empty(item.untyped_storage().nbytes() // item.element_size())
         return whole.as_strided(item.shape, item.stride(), item.storage_offset())
-    if not depth or next(_tensors_of(item), None) is None:
+    if not depth or next(tensors_of(item), None) is None:
         return item
     if isinstance(item, (tuple, list)):
         parts = [copied(part, depth - 1) for part in item]
@@ -177,23 +177,23 @@ def _entries(container: Any) -> Iterable[tuple[Any, Any]]:
     return container.items() if isinstance(container, (dict, Shelves)) else enumerate(container)
 
 
-def _tensors_of(item: Any) -> Iterator[Tensor]:
+def tensors_of(item: Any) -> Iterator[Tensor]:
     return tensors_in([item, state.attributes(item)])
 
 
 def card_bytes(item: Any) -> int:
-    return sum(tensor.nbytes for tensor in _tensors_of(item) if tensor.is_cuda)
+    return sum(tensor.nbytes for tensor in tensors_of(item) if tensor.is_cuda)
 
 
 def _bytes_of(item: Any) -> int:
-    return sum(tensor.nbytes for tensor in _tensors_of(item))
+    return sum(tensor.nbytes for tensor in tensors_of(item))
 
 
 @_spare_keys_apart()
 def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tuple[int, Repeats | None]:
     """Give repeats memory of their own, the oldest first. Return how many there were, and those that are left."""
     repeats = [(key, item) for key, item in _entries(holder) if id(item) in repeated][len(repeated) :]
-    if not repeats or next(_tensors_of(repeats[-1][1]), None) is None:
+    if not repeats or next(tensors_of(repeats[-1][1]), None) is None:
         return len(repeats), None
     most_bytes += allocator.level().allocated_bytes
     with contextlib.suppress(torch.cuda.OutOfMemoryError, TypeError), allocator.probing():
@@ -203,7 +203,7 @@ def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tu
             holder[key] = copied(item)
     left = sum(map(repeated.__contains__, map(id, items_in(holder))))
     left = left if left > len(repeated) else 1
-    companion = weakref.ref(next(_tensors_of(holder[repeats[-1][0]])))
+    companion = weakref.ref(next(tensors_of(holder[repeats[-1][0]])))
     return len(repeats), Repeats(name, repeated, left, companion, left)
 
 

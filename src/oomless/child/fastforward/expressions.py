@@ -86,6 +86,7 @@ class Expressions:
     def __init__(self) -> None:
         self._derived: dict[int, tuple[Any, str, Any]] = {}  # by id: a value, its formula, and its number if it has one
         self._found: dict[Hashable, set[Any]] = {}  # keys, by the place of their lookup
+        self._oldest: dict[Hashable, int] = {}  # the same, of a dict that grows
         self._turn = 0
         self._parts: dict[Hashable, Any] = {}  # results that an operation around them has yet to take
 
@@ -114,6 +115,8 @@ class Expressions:
             tape.modules.add(_module_called(form, operands))
             for table in (each for each in operands if issubclass(type(each), TABLES)):
                 self._note_lookups(frame, table, followed)
+                if type(table) is dict and id(table) in tables.growing and type(followed[0]) is TracedInt:
+                    self._note_window(frame, plain(next(iter(table), None)), followed[0])
             is_lost = value is not None and not is_live(value) and not _is_asked(form, operands)
             if is_lost and is_small(value) and self._is_repeatable(value, form, operands):
                 value = self._derive(frame, value, self._formula(form, operands), operands, form.endswith(".item()"))
@@ -160,6 +163,11 @@ class Expressions:
             found = self._found.setdefault(site, set())
             found.update(alike & {plain(operand)})
             tape.note(frame, paths.checked(formula), is_found, set(found) if is_found else alike)
+
+    def _note_window(self, frame: FrameType, oldest: Any, key: Any) -> None:
+        """As in `kept.pop(step - 100, None)`, which does nothing until the key comes to the dict's oldest."""
+        if type(oldest) is int and self._oldest.setdefault(traced.site_of(frame), oldest) == oldest > plain(key):
+            tape.note(frame, f"({key.formula} >= {oldest})", False)
 
     def _is_repeatable(self, value: Any, form: str, operands: Sequence[Any]) -> bool:
         """Try it with the operands that a forecast can have. Another function, or a method that changes one, fails."""

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import sys
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from oomless.child.fastforward.containers import Repeats, items_in, most_copies
 from oomless.child.tracking.tracker import allocator, inventory
 
 _MATERIAL_SHARE = 0.005  # of the card
+_LEAST_SHRINKING = 0.98
 _SNAPSHOTS = 4
 _SEGMENTS = 5
 
@@ -100,6 +102,15 @@ class _Filler:
     blocks: int  # that it stands for
     witnesses: dict[int, int]  # it goes when most of these blocks do
     repeats: Repeats | None
+    share: float = 1.0  # of the bytes that it had at first
+
+    def shrink_to(self, share: float) -> None:
+        if self.tensors and share < self.share * _LEAST_SHRINKING:
+            size_bytes = int(sum(each.nbytes for each in self.tensors) * share / self.share)
+            sizes, device = [each.nbytes for each in self.tensors], self.tensors[0].device
+            self.tensors.clear()
+            self.tensors += filler_tensors(size_bytes, iter(sizes), device)
+            self.share = share
 
 
 class Fillers:
@@ -110,13 +121,23 @@ class Fillers:
     def missing_blocks(self, readings: dict[int, state.Reading]) -> int:
         """Return how many more blocks the real run has. There, an item that replaces a repeat frees as many."""
         fillers = [filler for filler in self._fillers if filler.tensors]
-        shared = [filler.repeats for filler in fillers if filler.repeats and filler.repeats.count > 1]
-        for name in {repeats.name for repeats in shared} & readings.keys():
+        shared = [(each, each.repeats) for each in fillers if each.repeats and each.repeats.count > 1]
+        for name in {repeats.name for _, repeats in shared} & readings.keys():
             counts = collections.Counter(map(id, items_in(readings[name].container)))
-            for repeats in (repeats for repeats in shared if repeats.name == name):
-                repeats.left = min(sum(map(counts.__getitem__, repeats.ids & counts.keys())), repeats.count)
-        shares = (filler.repeats.left / filler.repeats.count if filler.repeats else 1 for filler in fillers)
+            by_id = {id(item): item for item in items_in(readings[name].container)}
+            for filler, repeats in (each for each in shared if each[1].name == name):
+                repeats.left = min(sum(counts[each] for each in repeats.ids), repeats.count)
+                if repeats.ids <= by_id.keys():  # those that have left the container may stand in another
+                    filler.shrink_to(sum(sys.getrefcount(by_id[each]) for each in repeats.ids) / repeats.count)
+        shares = [each.repeats.left / each.repeats.count if each.repeats else each.share for each in fillers]
         return sum(round(each.blocks * share) - len(each.tensors) for each, share in zip(fillers, shares, strict=True))
+
+    def release(self, blocks: float) -> None:
+        """A jump has passed the emptying of a bank whose items were not found, and lands with so many fewer."""
+        for filler in (each for each in reversed(self._fillers) if each.witnesses and each.blocks and each.tensors):
+            released = min(blocks, filler.blocks * filler.share)
+            filler.shrink_to(filler.share - released / filler.blocks)
+            blocks -= released
 
     def add(self, size_bytes: int, blocks: int, leak: Leak, repeats: Repeats | None) -> None:
         """Take the memory that skipped steps would have kept. What does not fit is left for the next step to find."""

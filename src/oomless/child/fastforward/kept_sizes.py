@@ -5,6 +5,8 @@ import statistics
 
 from oomless.child.fastforward import extents
 from oomless.child.fastforward.forecast import Landing
+from oomless.child.fastforward.growth import Leak
+from oomless.child.fastforward.listed import listed
 from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Path
@@ -15,6 +17,7 @@ from oomless.child.tracking.tracker import allocator
 
 _TREND_SHARE = 0.01  # of the card, that one jump may take on trust
 _MOST_UNCLEAR_TURNS = 200
+_FAR_MORE = 4  # than the mean of varied items is no longer a long one among them
 SCORE_BYTES = 4096  # no more is a loss or a score, whatever the batch
 
 
@@ -36,7 +39,9 @@ class KeptSizes:
     """Of the steps before a landing."""
 
     def __init__(self, place: Place, landing: Landing, blocks: float) -> None:
-        self._place, self._notes, self._iterations, self.blocks = place, place.notes, landing.iterations, blocks
+        self._place, self._notes, self._iterations = place, place.notes, landing.iterations
+        self._listed = listed(place, landing, blocks)
+        self.blocks = max(blocks, self._listed.blocks) if self._listed else blocks
         source = None if place.loop.reads_a_store else feeding(place.arrival, place.snapshot)
         self._ahead = source.elements_ahead(landing.iterations) if source else {}
         self._elements = statistics.fmean(self._ahead.values()) if self._ahead else 0.0
@@ -88,6 +93,18 @@ class KeptSizes:
 
     def scale(self, block_bytes: float, most: float = math.inf) -> float:
         """Return their mean size over no more than so many steps, as a share of the measured one."""
+        least = self._listed.size_bytes / self.blocks / block_bytes if self._listed else 0.0
+        if self._may_vary:
+            scale = self._varied_scale(block_bytes, most)
+            return least if least > _FAR_MORE * scale else scale
+        return least if self._listed and self._listed.is_exact else max(least, self._varied_scale(block_bytes, most))
+
+    def spread(self, leak: Leak) -> float:
+        """The gaps that were measured tell nothing of another mix of blocks."""
+        is_other_mix = self._listed and self._listed.is_exact and not self._may_vary
+        return 1.0 if is_other_mix and not math.isclose(self.scale(leak.block_bytes), 1, rel_tol=0.1) else leak.spread
+
+    def _varied_scale(self, block_bytes: float, most: float) -> float:
         if self._step_bytes:  # the skipped steps may keep something less often than those that were run
             usual_blocks = self._notes.proportion.usual_blocks
             return self._step_bytes / max(self.blocks / self._iterations, usual_blocks) / block_bytes

@@ -101,7 +101,7 @@ class Recorder:
         self._joins: set[tuple[int, int, int]] = set()  # in this turn: an axis, and its size before and after `cat`
         self.joined: set[int] = set()  # the variables that are the first axis of such a tensor
         # The lengths that have grown in one turn, by its head and their holder.
-        self._grown: dict[Hashable, set[frozenset[int]]] = collections.defaultdict(set)
+        self._grown: dict[Hashable, list[frozenset[int]]] = collections.defaultdict(list)
         self._turn: _Turn | None = None
         self._countdowns: dict[int, int] = {}  # the id of each built-in iterator, by its variable
         draws.name_of = lambda site: self.names.of(0, ("draw", site))
@@ -187,9 +187,10 @@ class Recorder:
         """Lists in one container that take turns to grow have no rule each, but one together."""
         grown = [name for name, change in run.changes.items() if change.kind is Kind.LENGTH and change.stride > 0]
         for outer in set(map(self.names.outer, grown)):
-            groups = self._grown[head, outer]
-            groups.add(frozenset(name for name in grown if self.names.outer(name) == outer))
-            if len(groups) >= _FEWEST_SHELVES and not frozenset.intersection(*groups):
+            groups, group = self._grown[head, outer], frozenset(n for n in grown if self.names.outer(n) == outer)
+            if group not in groups:
+                groups.append(group)
+            elif group != groups[-1] and len(groups) >= _FEWEST_SHELVES and not frozenset.intersection(*groups):
                 self.growing.add(self.names.of(outer, ALL))
 
     def _run(
