@@ -267,6 +267,16 @@ KEEPING = {
         "if number % 10 == 9: small += [card(4) for _ in range(20)]",
         469 + 29,
     ),
+    "a loss in each step and a graph now and then": (
+        "small.append(card(4))",
+        "if number % 500 == 499: large.append(model(ones(1024).cuda()))",
+        60 * 8.25 + 15,
+    ),
+    "a loss in each step and a term that is added up now and then": (
+        "small.append(card(4))",
+        "if number % 500 == 499: by_step['sum'] = by_step.get('sum', 0) + model(ones(1024).cuda()).mean()",
+        60 * 8.13 + 15,
+    ),
     "a window that a key slides": ("by_step[number] = card(1 << 16)", "by_step.pop(number - 3000, None)", 188),
     "closures that are dropped now and then": (
         "small.append(lambda kept=card(1 << 16): kept)",
@@ -288,7 +298,7 @@ def test_each_container_grows_by_items_of_its_own_size(project, kind):
             {always}
             {sometimes}
     """
-    assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx((size_mib + 17) << 20, rel=0.03)
+    assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx((size_mib + 17) * 2**20, rel=0.03)
 
 
 def test_dict_by_step_with_uneven_gaps_keeps_all(project):

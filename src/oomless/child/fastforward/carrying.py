@@ -36,9 +36,14 @@ class Debt:
     loop: object | None  # the token of a loop at whose inner loops' heads it is not due yet
     repeats: dict[int, tuple[set[int], int]]  # by container: the items that were repeated, and how many were added
     blocks: int
-    scale: float  # their mean size, as a share of that of the leak's own
+    size_bytes: float
     spread: float
-    leak: growth.Leak | None
+    leak: growth.Leak
+
+
+def _added_bytes(snapshot: Snapshot, name: int, repeats: tuple[set[int], int]) -> int:
+    items = containers.items_in(snapshot.readings[name].container) if name in snapshot.readings else ()
+    return containers.card_bytes(next((item for item in items if id(item) in repeats[0]), None)) * repeats[1]
 
 
 class Carrier:
@@ -165,9 +170,9 @@ class Carrier:
                 notes.leak.restart()
                 self._recorder.repertoire.era += 1
                 return 0
-        if (limit := sizes.reach(block_bytes := notes.leak.block_bytes)) == 0:
+        if (limit := sizes.reach(notes.leak.block_bytes)) == 0:
             return 0
-        size_bytes = blocks * block_bytes * sizes.spread(notes.leak) * sizes.scale(block_bytes, limit)
+        size_bytes = sizes.size_bytes(notes.leak, limit) * sizes.spread(notes.leak)
         if not growth.is_material(size_bytes):
             return limit
         to_failure = room_bytes * far.iterations / size_bytes
@@ -195,25 +200,26 @@ class Carrier:
 
     def debt_for(self, place: Place, landing: Landing, sizes: KeptSizes) -> Debt | None:
         """Before the jump."""
-        notes, scale, spread = place.notes, 1.0, 1.0
+        notes = place.notes
         notes.leak_tries = 0
         self._jump = place.arrival, landing.iterations
         if sizes.blocks <= 0:
             self._fillers.release(-sizes.blocks)
             return None
-        if notes.leak is not None and notes.leak.blocks:
-            scale, spread = sizes.scale(notes.leak.block_bytes), sizes.spread(notes.leak)
-            notes.trend.note(notes.lookups.position, notes.leak.block_bytes)
-        loop = None if place.loop.is_over_epochs else place.loop.token
-        return Debt(loop=loop, repeats={}, blocks=round(sizes.blocks), scale=scale, spread=spread, leak=notes.leak)
+        leak, loop = notes.leak or growth.Leak(), None if place.loop.is_over_epochs else place.loop.token
+        size_bytes, spread = sizes.size_bytes(leak), sizes.spread(leak)
+        if leak.blocks:
+            notes.trend.note(notes.lookups.position, leak.block_bytes)
+        return Debt(loop=loop, repeats={}, blocks=round(sizes.blocks), size_bytes=size_bytes, spread=spread, leak=leak)
 
     def _pay(self, debt: Debt, snapshot: Snapshot) -> None:
         self.debt = None
-        if debt.leak is None:
+        if not debt.size_bytes:
             return
         before, shared = allocator.level(), None
-        size_bytes, share = debt.blocks * debt.leak.block_bytes * debt.scale, 1.0
-        for name, (items, added) in debt.repeats.items():
+        size_bytes, share = debt.size_bytes, 1.0
+        # The filler goes with the last, which is the one that gets most.
+        for name, (items, added) in sorted(debt.repeats.items(), key=lambda each: _added_bytes(snapshot, *each)):
             if name in snapshot.readings and added > 0:
                 room_bytes = size_bytes - (allocator.level().allocated_bytes - before.allocated_bytes)
                 kept, repeats = containers.fill_in(name, snapshot.readings[name].container, items, room_bytes)

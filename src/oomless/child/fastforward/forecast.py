@@ -26,6 +26,7 @@ class Landing:
     iterations: int
     values: Values
     mean_elements: float = 0.0  # of the model's inputs, if the steps were skimmed
+    runs: collections.Counter[Path] = field(default_factory=collections.Counter)  # up to the end of its forecast
 
 
 @dataclass
@@ -183,7 +184,7 @@ class Forecast:
                     most_blocks, outlook.crest = values[self._blocks], outlook.covered
                 if most == math.inf and all(values.get(name) == start.get(name) for name in self._vector):
                     return Outlook()  # nothing that is followed will end this loop
-                outlook.landings.append(Landing(outlook.covered, dict(values)))
+                outlook.landings.append(Landing(outlook.covered, dict(values), runs=outlook.runs))
             course.text += course.letters[program]
             if (taken := taken + 1) >= pause:
                 if time.process_time() > self._deadline_seconds:

@@ -6,7 +6,7 @@ import statistics
 from oomless.child.fastforward import extents
 from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.growth import Leak
-from oomless.child.fastforward.listed import listed
+from oomless.child.fastforward.listed import Listed
 from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Path
@@ -17,7 +17,7 @@ from oomless.child.tracking.tracker import allocator
 
 _TREND_SHARE = 0.01  # of the card, that one jump may take on trust
 _MOST_UNCLEAR_TURNS = 200
-_FAR_MORE = 4  # than the mean of varied items is no longer a long one among them
+_FAR_MORE = 4  # times the mean of varied items is no longer a long one among them
 SCORE_BYTES = 4096  # no more is a loss or a score, whatever the batch
 
 
@@ -40,8 +40,8 @@ class KeptSizes:
 
     def __init__(self, place: Place, landing: Landing, blocks: float) -> None:
         self._place, self._notes, self._iterations = place, place.notes, landing.iterations
-        self._listed = listed(place, landing, blocks)
-        self.blocks = max(blocks, self._listed.blocks) if self._listed else blocks
+        self._listed = Listed(place, landing, blocks)
+        self.blocks = max(blocks, self._listed.blocks) if self._listed.counts else blocks
         source = None if place.loop.reads_a_store else feeding(place.arrival, place.snapshot)
         self._ahead = source.elements_ahead(landing.iterations) if source else {}
         self._elements = statistics.fmean(self._ahead.values()) if self._ahead else 0.0
@@ -91,20 +91,32 @@ class KeptSizes:
                 limit = first if first > 3 else 0
         return limit
 
-    def scale(self, block_bytes: float, most: float = math.inf) -> float:
-        """Return their mean size over no more than so many steps, as a share of the measured one."""
-        least = self._listed.size_bytes / self.blocks / block_bytes if self._listed else 0.0
-        if self._may_vary:
-            scale = self._varied_scale(block_bytes, most)
-            return least if least > _FAR_MORE * scale else scale
-        return least if self._listed and self._listed.is_exact else max(least, self._varied_scale(block_bytes, most))
+    def _is_mixed(self, leak: Leak) -> bool:
+        """Return whether the blocks that were measured may be another mix than those of the skipped steps."""
+        listed, counts = self._listed, self._listed.counts.values()
+        if not counts:
+            return False
+        if listed.has_rare_others or not leak.blocks or (listed.is_all and listed.is_even and not self._may_vary):
+            return True
+        is_alike = 1 / _FAR_MORE < listed.size_bytes(1, ()) / self.blocks / leak.block_bytes < _FAR_MORE
+        if min(counts) >= self._iterations * self._notes.turn_heads / 2:
+            return listed.is_all and listed.has_idle_containers and not is_alike
+        return max(counts) > 2 * min(counts) or not listed.is_all or not is_alike
+
+    def size_bytes(self, leak: Leak, most: float = math.inf) -> float:
+        """Of all, if they were like those of no more than so many steps."""
+        if self._is_mixed(leak):
+            factor = 1 / (statistics.fmean(self.shares_of_latest or [1]) or 1)
+            return self._listed.size_bytes(factor, leak.blocks.values())
+        return self.blocks * leak.block_bytes * self._scale(leak.block_bytes, most) if leak.blocks else 0.0
 
     def spread(self, leak: Leak) -> float:
-        """The gaps that were measured tell nothing of another mix of blocks."""
-        is_other_mix = self._listed and self._listed.is_exact and not self._may_vary
-        return 1.0 if is_other_mix and not math.isclose(self.scale(leak.block_bytes), 1, rel_tol=0.1) else leak.spread
+        """The gaps that were measured tell nothing of another mix."""
+        is_same = math.isclose(self.size_bytes(leak), self.blocks * leak.block_bytes, rel_tol=0.1)
+        return leak.spread if is_same or not self._is_mixed(leak) else 1.0
 
-    def _varied_scale(self, block_bytes: float, most: float) -> float:
+    def _scale(self, block_bytes: float, most: float) -> float:
+        """Return their mean size, as a share of the measured one."""
         if self._step_bytes:  # the skipped steps may keep something less often than those that were run
             usual_blocks = self._notes.proportion.usual_blocks
             return self._step_bytes / max(self.blocks / self._iterations, usual_blocks) / block_bytes

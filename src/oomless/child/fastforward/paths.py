@@ -165,6 +165,8 @@ class Run:
     sources: frozenset[int]  # of data, that it took from
     models: list[int]  # that were called
     work_bytes: int  # all that was allocated
+    kept_blocks: int
+    kept_bytes: int
     launches: int
     is_data_varied: bool
     level: Level  # at its end

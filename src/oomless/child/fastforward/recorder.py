@@ -55,6 +55,7 @@ class _Turn:
     lengths: dict[int, int]  # the variable that each container's is, by its id
     launches: int
     work_bytes: int
+    kept_bytes: int
 
 
 def _work_bytes() -> int:
@@ -220,6 +221,8 @@ class Recorder:
             sources=frozenset(name for name, _ in sources if self.names.of(name, "taken") in changes),
             models=self.models,
             work_bytes=work_bytes,
+            kept_blocks=changes[self.meters["blocks"]].stride if self.meters["blocks"] in changes else 0,
+            kept_bytes=self.kept_bytes - turn.kept_bytes,
             launches=launches,
             level=allocator.level(),
             is_data_varied=any(isinstance(each, Source) and each.data.is_varied for _, each in sources)
@@ -330,6 +333,7 @@ class Recorder:
             },
             launches=driver.launches(),
             work_bytes=_work_bytes(),
+            kept_bytes=self.kept_bytes,
         )
 
     def rest(self) -> None:

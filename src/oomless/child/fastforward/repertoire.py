@@ -31,9 +31,9 @@ class Repertoire:
 
     def take_in(self, run: Run, head: Hashable, new: Path, flags: Flags) -> Path:
         """Return the path from this head that the run belongs to. `new` leads where it led, in case there is none."""
-        kept_blocks, is_a_miss = run.changes[self._blocks].stride if self._blocks in run.changes else 0, False
+        is_a_miss = False
         for site, number in run.quantities.items():
-            is_a_miss |= self.quantities[site].is_a_miss(plain(number), run.tests, kept_blocks)
+            is_a_miss |= self.quantities[site].is_a_miss(plain(number), run.tests, run.kept_blocks)
         general = path = self._general_path(run, head, new, is_a_miss)
         if (constants := general.variant_for(run)) is not None:
             path = self.known[head].setdefault((general, constants), Path(new.target, new.depth, new.ends_turn_of))
@@ -44,7 +44,7 @@ class Repertoire:
                 other.passed_over += 1
                 if (other.target, other.depth) != (path.target, path.depth):
                     other.is_ambiguous = path.is_ambiguous = True
-        is_surprise = self._note_run(run, path, kept_blocks)
+        is_surprise = self._note_run(run, path)
         self._note_quantities(run, path)
         draws.note_work(run.work_bytes)
         self.era += draws.count_erratic(path.erratic_draws)
@@ -57,10 +57,10 @@ class Repertoire:
             one.is_settled &= other.is_disused or one.follows.isdisjoint(other.follows)
         return path
 
-    def _note_run(self, run: Run, path: Path, kept_blocks: int) -> bool:
+    def _note_run(self, run: Run, path: Path) -> bool:
         """What a rare step keeps of a variable shows only when the next replaces that. It is no rule of the next."""
-        path.kept_after[self.arrival] = kept_blocks
-        if (usual := path.kept_after.get(path, kept_blocks)) != kept_blocks:
+        path.kept_after[self.arrival] = run.kept_blocks
+        if (usual := path.kept_after.get(path, run.kept_blocks)) != run.kept_blocks:
             run.changes[self._blocks] = Change(Kind.METER, run.values[self._blocks] - usual, run.values[self._blocks])
             if not usual:
                 del run.changes[self._blocks]
