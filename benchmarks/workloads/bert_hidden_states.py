@@ -10,6 +10,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--no-hidden-states", action="store_true")
 parser.add_argument("--times-rows", type=int, default=1)
 parser.add_argument("--epochs", type=int, default=15)
+parser.add_argument("--model", default="google-bert/bert-base-uncased")
 parser.add_argument("--output-dir", default="out/bert")
 options = parser.parse_args()
 LABELS, LENGTH = 20, 180
@@ -33,7 +34,7 @@ def metrics(prediction):
 
 
 model = AutoModelForSequenceClassification.from_pretrained(
-    "google-bert/bert-base-uncased",
+    options.model,
     problem_type="multi_label_classification",
     output_hidden_states=not options.no_hidden_states,
     num_labels=LABELS,

@@ -1,0 +1,82 @@
+"""What is run both on a real card and in a rehearsal."""
+
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+# What a card of the founding failures leaves to PyTorch.
+TITAN_RTX, T4, V100, RTX_3070 = 23_900, 14_770, 32_100, 7_780
+BERT = "bert_hidden_states.py --model bert-base --epochs 1"
+CLASSIFIER = "longformer_classifier.py --rows 128 --epochs 1"
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    script: str  # with its arguments
+    room_mib: int = 0  # for PyTorch's allocator; 0 is the whole card
+    is_guarded: bool = False
+    allocator: str = ""  # PYTORCH_ALLOC_CONF
+
+    @property
+    def name(self) -> str:
+        room = f"in {self.room_mib:,} MiB" if self.room_mib else ""
+        return ", ".join(filter(None, [self.script, room, "guarded" if self.is_guarded else "", self.allocator]))
+
+    @property
+    def command(self) -> list[str]:
+        file, *arguments = shlex.split(self.script)
+        folder = HERE / "scripts" if (HERE / "scripts" / file).exists() else HERE.parent / "workloads"
+        return [str(folder / file), *arguments]
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return os.environ | ({"PYTORCH_ALLOC_CONF": self.allocator} if self.allocator else {})
+
+
+def _models(group: str, names: str) -> list[Case]:
+    return [Case(group, f"models.py {name}") for name in names.split()]
+
+
+CASES = [
+    *_models("Compiled code", "compiled cuda_graphs liger"),
+    Case("The five failures", BERT, 45_000),
+    Case("The five failures", f"{BERT} --no-hidden-states", TITAN_RTX),
+    Case("The five failures", BERT, TITAN_RTX),
+    Case("The five failures", CLASSIFIER, T4),
+    Case("The five failures", f"{CLASSIFIER} --length 1500", T4),
+    Case("The five failures", "longformer_regression.py --rows 40 --epochs 1"),
+    Case("The five failures", "resume_frozen.py", V100),
+    Case("The five failures", "resume_frozen.py --forget-checkpointing", V100),
+    Case("The five failures", "ocr_search.py --batch-size 7", RTX_3070),
+    Case("The five failures", "ocr_search.py --batch-size 7 --search optuna --trials 3", RTX_3070),
+    Case("The guard", BERT, TITAN_RTX, is_guarded=True),
+    Case("The guard", CLASSIFIER, T4, is_guarded=True),
+    Case("The guard", "resume_frozen.py --forget-checkpointing", V100, is_guarded=True),
+    Case("The guard", "ocr_search.py --batch-size 7 --search optuna --trials 3", RTX_3070, is_guarded=True),
+    *(Case("Long runs", f"long_runs.py {loop}") for loop in ("trainer", "accelerate", "lightning")),
+    *(Case("Long runs", "long_runs.py trainer", room_mib) for room_mib in (8_000, 9_000, 11_000)),
+    *(
+        Case("Long runs", "long_runs.py trainer", 14_000, allocator=setting)
+        for setting in ("expandable_segments:True", "max_split_size_mb:128")
+    ),
+    *_models("Convolutions", "resnet resnet_half resnet_channels_last vgg efficientnet convnext video segmentation"),
+    *_models("Convolutions", "unet autoencoder whisper wav2vec2 mask_rcnn"),
+    Case("Convolutions", "models.py resnet_tuned", 12_000),
+    *_models("RNNs", "lstm gru_packed"),
+    *_models("Transformers", "vit swin bert t5 gpt2 ddp llama llama_padded experts qlora int8 beams"),
+    *(
+        Case("Operators", f"operators.py {name}")
+        for name in ("convolutions", "recurrences", "attention", "solvers", "others")
+    ),
+    *(
+        Case("Updates", f"same_updates.py {task}", is_guarded=True)
+        for task in ("causal", "causal-bf16", "causal-fp16", "contrastive", "contrastive-bf16")
+    ),
+    *(
+        Case("Time", f"models.py {name} 40")
+        for name in ("resnet", "resnet_channels_last", "bert", "llama", "unet", "lstm")
+    ),
+]
