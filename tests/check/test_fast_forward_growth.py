@@ -33,6 +33,23 @@ OUTGROWING = {
             if len(tokens) not in masks:
                 masks[len(tokens)] = torch.zeros(len(tokens), len(tokens), 2, device="cuda")
     """,
+    "a tensor that is joined now and then": """
+        joined = torch.empty(0, 1 << 14, device="cuda")
+        for number in range(1_000_000):
+            step()
+            if number % 100 == 0:
+                joined = torch.cat([joined, joined.new_empty(1, 1 << 14)])
+    """,
+    "a log whose lists have items of several sizes": """
+        log = collections.defaultdict(list)
+        for epoch in range(150):
+            for number in range(1000):
+                step()
+                log["loss"].append(torch.empty(1, device="cuda"))
+                if number % 100 == 0:
+                    log["attention"].append(torch.empty(3 << 16, device="cuda"))
+            log["validation"].append(0.5)
+    """,
     "a buffer that doubles when it is full": """
         buffer = torch.empty(2, 4096, device="cuda")
         for number in range(100_000):

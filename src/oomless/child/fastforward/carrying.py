@@ -137,14 +137,16 @@ class Carrier:
             return math.inf
         # A block that is replaced by a larger one is there twice for a moment, and leaves a gap that nothing fits.
         # Those gaps bring the failure sooner by a share that only running shows, so the stretch before it is run.
-        to_failure, limit = self._room_bytes * far.iterations / (2 * size_bytes), math.inf
+        now_bytes, level = sum(r.subject.nbytes for r, _ in on_card), allocator.level()
+        unseen_bytes = max(level.allocated_bytes + now_bytes - max(self._peaks), 0)  # if the latest steps joined none
+        to_failure, limit = (self._room_bytes - unseen_bytes) * far.iterations / (2 * size_bytes), math.inf
         if far.iterations > to_failure / 2:
             limit = min(far.iterations, to_failure) - _JOINING_LAUNCHES // launches
         if limit < 3:
             place.notes.resting_until = place.notes.lookups.position + 16
             return 1
         # The script may cut it to a length that it has not reached yet.
-        now_bytes = max(sum(r.subject.nbytes for r, _ in on_card), allocator.free_and_total_bytes()[1] // 200)
+        now_bytes = max(now_bytes, allocator.free_and_total_bytes()[1] // 200)
         return float(min(limit, max(now_bytes * far.iterations // size_bytes, 3)))
 
     def _limit_for_blocks(self, place: Place, far: Landing, launches: int) -> float:

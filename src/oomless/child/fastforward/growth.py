@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 import sys
 import weakref
 from collections.abc import Iterator
@@ -104,8 +105,11 @@ class _Filler:
     repeats: Repeats | None
     share: float = 1.0  # of the bytes that it had at first
 
+    def is_more_than(self, share: float) -> bool:
+        return bool(self.tensors) and share < self.share * _LEAST_SHRINKING
+
     def shrink_to(self, share: float) -> None:
-        if self.tensors and share < self.share * _LEAST_SHRINKING:
+        if self.is_more_than(share):
             size_bytes = int(sum(each.nbytes for each in self.tensors) * share / self.share)
             sizes, device = [each.nbytes for each in self.tensors], self.tensors[0].device
             self.tensors.clear()
@@ -117,18 +121,23 @@ class Fillers:
     def __init__(self) -> None:
         self._fillers: list[_Filler] = []
         self._recent_blocks: collections.deque[int] = collections.deque(maxlen=8)
+        self._lengths: dict[int, int] = {}  # of the containers that have repeats, at the latest look
 
     def missing_blocks(self, readings: dict[int, state.Reading]) -> int:
         """Return how many more blocks the real run has. There, an item that replaces a repeat frees as many."""
         fillers = [filler for filler in self._fillers if filler.tensors]
         shared = [(each, each.repeats) for each in fillers if each.repeats and each.repeats.count > 1]
         for name in {repeats.name for _, repeats in shared} & readings.keys():
+            length, self._lengths[name] = self._lengths.get(name, math.inf), readings[name].value
+            if readings[name].value > length:  # one that still grows drives none out, and counting takes long
+                continue
             counts = collections.Counter(map(id, items_in(readings[name].container)))
-            by_id = {id(item): item for item in items_in(readings[name].container)}
             for filler, repeats in (each for each in shared if each[1].name == name):
                 repeats.left = min(sum(counts[each] for each in repeats.ids), repeats.count)
-                if repeats.ids <= by_id.keys():  # those that have left the container may stand in another
-                    filler.shrink_to(sum(sys.getrefcount(by_id[each]) for each in repeats.ids) / repeats.count)
+                if repeats.ids <= counts.keys() and filler.is_more_than(repeats.left / repeats.count):
+                    # Those that have left the container may stand in another.
+                    items = {id(item): item for item in items_in(readings[name].container) if id(item) in repeats.ids}
+                    filler.shrink_to(sum(map(sys.getrefcount, items.values())) / repeats.count)
         shares = [each.repeats.left / each.repeats.count if each.repeats else each.share for each in fillers]
         return sum(round(each.blocks * share) - len(each.tensors) for each, share in zip(fillers, shares, strict=True))
 

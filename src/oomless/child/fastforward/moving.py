@@ -34,5 +34,7 @@ def move(reading: Reading, value: Any) -> None:
         for key, item in entries:
             reading.subject[plain(key) + shift if isinstance(key, int) else key] = item
     elif reading.kind is Kind.AXIS and reading.place is not None and reading.value and 0 < whole != reading.value:
-        with contextlib.suppress(torch.cuda.OutOfMemoryError), allocator.probing():
-            reading.place.write(containers.lengthened(reading.subject, reading.axis, whole))
+        while whole != reading.value:  # what does not fit is left for the next step to find
+            with contextlib.suppress(torch.cuda.OutOfMemoryError), allocator.probing():
+                return reading.place.write(containers.lengthened(reading.subject, reading.axis, whole))
+            whole = reading.value + int((whole - reading.value) * 0.9)

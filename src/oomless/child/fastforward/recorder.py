@@ -101,7 +101,7 @@ class Recorder:
         self._in_reach: set[int] = set()  # at the latest head
         self._joins: set[tuple[int, int, int]] = set()  # in this turn: an axis, and its size before and after `cat`
         self.joined: set[int] = set()  # the variables that are the first axis of such a tensor
-        # The lengths that have grown in one turn, by its head and their holder.
+        # The lengths that have grown in one turn, by its way through the code and their holder.
         self._grown: dict[Hashable, list[frozenset[int]]] = collections.defaultdict(list)
         self._turn: _Turn | None = None
         self._countdowns: dict[int, int] = {}  # the id of each built-in iterator, by its variable
@@ -178,17 +178,18 @@ class Recorder:
             for name, change in run.changes.items() if len(path.runs) > 1 else ():
                 if change.kind is Kind.LENGTH and path.formulas.get(name, "").startswith("v[") and change.stride > 0:
                     self.growing.add(name)
-            self._find_shelves(turn.head, run)
+            self._find_shelves((turn.head, head), run)
         # The paths so far were run without a new variable's tests being seen.
         self.repertoire.era += any(_may_be_tested(snapshot.readings[name], self.names.keys(name)) for name in found)
         self._in_reach, self.repertoire.arrival = set(snapshot.readings), path
         return path
 
-    def _find_shelves(self, head: Hashable, run: Run) -> None:
-        """Lists in one container that take turns to grow have no rule each, but one together."""
+    def _find_shelves(self, heads: Hashable, run: Run) -> None:
+        """Lists in one container that the same code adds to by turns have no rule each, but one together."""
         grown = [name for name, change in run.changes.items() if change.kind is Kind.LENGTH and change.stride > 0]
+        way = heads, frozenset((test.site, test.answer) for test in run.tests if test.is_users)
         for outer in set(map(self.names.outer, grown)):
-            groups, group = self._grown[head, outer], frozenset(n for n in grown if self.names.outer(n) == outer)
+            groups, group = self._grown[way, outer], frozenset(n for n in grown if self.names.outer(n) == outer)
             if group not in groups:
                 groups.append(group)
             elif group != groups[-1] and len(groups) >= _FEWEST_SHELVES and not frozenset.intersection(*groups):
