@@ -112,6 +112,31 @@ def test_long_rows_of_two_tables_are_run_together_when_they_meet(project):
     assert project.rehearse(SETUP, script).failure["step"] > 100
 
 
+@pytest.mark.parametrize(("steps", "verdict"), [(100_000, "out_of_memory"), (2000, "fits")])
+@pytest.mark.parametrize(
+    ("kind", "turn"), [("list", "ring.append(ring.pop(0))"), ("collections.deque", "ring.rotate(-1)")]
+)
+def test_largest_item_of_a_round_robin_is_run_if_the_loop_comes_to_it(project, kind, turn, steps, verdict):
+    script = f"""
+        ring = {kind}(ones(TOO_LONG if at == 3000 else 16) for at in range(4000))
+        for _ in range({steps}):
+            step(ring[0])
+            {turn}
+    """
+    assert project.rehearse(SETUP, script).verdict == verdict
+
+
+def test_skimmed_steps_do_not_drain_a_round_robin(project):
+    script = """
+        ring = [ones(16 + at * 37 % 101) for at in range(120)]
+        for _ in range(100_000):
+            tokens = ring.pop(0)
+            step(tokens)
+            ring.append(tokens)
+    """
+    assert not project.rehearse(SETUP, script).fits().notes("Less was skipped")
+
+
 TABLES = {"lengths": "[16 + at * 7 % 20 for at in range(20)]", "rows": "[ones(16 + at * 7 % 200) for at in range(200)]"}
 
 

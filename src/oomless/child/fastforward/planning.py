@@ -107,6 +107,7 @@ class Planner:
         if landing is not None and (
             loaders.needs_another_pass(notes.passes, landing.iterations)
             or self._reads_on(place)
+            or self._recorder.rings.bring_the_largest(place.snapshot, landing.iterations + 2, self._phase)
             or self._carrier.renew_banks(place.arrival, place.snapshot, landing.iterations)
         ):
             return None

@@ -24,6 +24,7 @@ from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.paths import Change, Path, Run, Values
 from oomless.child.fastforward.pulls import pulls
 from oomless.child.fastforward.repertoire import Repertoire
+from oomless.child.fastforward.rings import Rings
 from oomless.child.fastforward.scalars import length, scalars
 from oomless.child.fastforward.shelves import ALL
 from oomless.child.fastforward.snapshot import Globals, Snapshot
@@ -94,6 +95,7 @@ class Recorder:
         self.growing: set[int] = set()
         self.emptied: dict[int, bool] = {}  # the lists that steps take items from, and whether at the front
         self.banks: set[int] = set()  # the full ones, from which each new item drives the oldest
+        self.rings = Rings()
         self.kept_bytes = 0  # on the card at the latest head, without gradients
         self.models: list[int] = []  # called in this turn
         self._identities, self._writers = Identities(), Writers()
@@ -164,6 +166,7 @@ class Recorder:
     def end_turn(self, head: Hashable, running: list[Loop], depth: int, snapshot: Snapshot, number: int) -> Path | None:
         """Return the path that has led here, in the tape's turn of this number."""
         turn, path, found = self._turn, None, self._find_variables(snapshot)
+        self.rings.note(snapshot)
         if turn is not None:
             launches, work_bytes = driver.launches() - turn.launches, _work_bytes() - turn.work_bytes
             seconds = launches * _LAUNCH_SECONDS + work_bytes / _BYTES_PER_SECOND

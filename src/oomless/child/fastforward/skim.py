@@ -80,8 +80,8 @@ class Skim:
         snapshot = recorder.snapshot(self._running, frames_from(frame))
         self._start = recorder.values(snapshot)
         self._sources = [each for each in snapshot.followed.values() if isinstance(each, Source)]
-        for name, value in self._start.items():
-            reading, is_named = snapshot.readings[name], syntax.is_named(recorder.names.keys(name)[-1:])
+        for name, reading in snapshot.readings.items():
+            value, is_named = self._start.get(name), syntax.is_named(recorder.names.keys(name)[-1:])
             if is_named and reading.kind is Kind.NUMBER and type(value) is int and reading.place:
                 self._counters[name] = reading.place, value
             elif is_named and reading.kind is Kind.LENGTH and type(reading.subject) not in (state.Slots, Shelves):
@@ -129,9 +129,12 @@ class Skim:
         return not are_alike(elements, self.loop.input_elements)
 
     def _would_clear_up(self, following: Values) -> bool:
-        """Return whether the rest of the step takes out of a container what its first part has put in."""
-        sizes = ((name, state.length_of(reading.subject)) for name, reading in self._lengths.items())
-        return any(size != self._start[name] and size > following.get(name, size) for name, size in sizes)
+        """Return whether the rest of the step undoes what its first part has done to the length of a container."""
+        for name, reading in self._lengths.items():
+            size, start = state.length_of(reading.subject), reading.value
+            if size != start and (size > (end := following.get(name, start)) or size < min(start, end)):
+                return True
+        return False
 
     def _move_counters(self, following: Values) -> None:
         """The next step may look its data up by one. Those that the first parts move are left to them."""
