@@ -34,6 +34,7 @@ from oomless.child.fastforward.state import (
     Reading,
     Slots,
     SpareKey,
+    Sums,
     attributes,
     built_in_base,
     fields,
@@ -70,7 +71,7 @@ class Snapshot:
         self.cache_room = 0  # entries that the small caches of `lru_cache` can still take
         self.flags: Flags = {}
         self.switches: dict[int, Hashable] = {}  # of all that the user's code names
-        self.sums: dict[int, float] = {}  # of the numbers in each table that it names, which are no variables
+        self.sums: Sums = {}  # of the numbers in each table that it names, which are no variables
         self._names, self._growing, self._stand_ins = names, growing, stand_ins
         self._seen: set[int] = set()
         self._waiting: collections.deque[tuple[int, Any, Place | None, int]] = collections.deque()
@@ -185,7 +186,7 @@ class Snapshot:
             self.tables[name] = array
         kinds = "iuf" if (count := math.prod(shape)) <= _MOST_ITEMS else "iu"  # more floats may be a log of losses
         if _is_summed(place, count) and (numbers := contents.numbers(array, kinds)) is not None:
-            self.sums[name] = float(numbers.sum(dtype=float))
+            self.sums[name] = (id(array), count), float(numbers.sum(dtype=float))
         if not is_tensor or shape.numel() != 1 or place is None or place.key == "num_batches_tracked":
             return
         may_count = array.dtype in (torch.int64, torch.int32) or (
@@ -216,7 +217,7 @@ class Snapshot:
             if is_left_out or is_long or self._names.of(name, ALL) in self._growing:
                 is_left_out |= self._has_shelves(name, values)
             if is_long and not is_left_out and _is_summed(place, size) and isinstance(next(iter(values())), int):
-                self.sums[name] = sum(plain(each) for each in values() if isinstance(each, int))
+                self.sums[name] = (id(container), size), sum(plain(each) for each in values() if isinstance(each, int))
         if is_left_out:
             return
         if base in (list, tuple):

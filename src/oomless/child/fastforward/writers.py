@@ -3,6 +3,7 @@
 import collections
 
 from oomless.child.fastforward.paths import Path
+from oomless.child.fastforward.state import Sums
 
 _DOUBTED_RUNS = 2
 
@@ -12,17 +13,18 @@ class Writers:
 
     def __init__(self) -> None:
         self._turn = 0
-        self._sums: dict[int, float] = {}  # of each table
+        self._sums: Sums = {}
         self._changed: set[int] = set()  # in the latest turn
-        self._restless: set[int] = set()  # they change in turn after turn, as batches and tallies do
+        self._restless: set[int] = set()  # they change in turn after turn, as tallies do
         self._ran: dict[Path, int] = {}  # the latest turn of each
         self._wrote: dict[Path, int] = {}
         self._rising: set[Path] = set()  # in their latest run, with no write before it
         self._doubts: collections.Counter[Path] = collections.Counter()
 
-    def note(self, path: Path, sums: dict[int, float]) -> None:
+    def note(self, path: Path, sums: Sums) -> None:
         self._turn += 1
-        changed = {name for name, total in sums.items() if self._sums.get(name, total) != total}
+        pairs = ((name, self._sums.get(name, now), now) for name, now in sums.items())
+        changed = {name for name, then, now in pairs if then[0] == now[0] and then[1] != now[1]}
         self._restless |= changed & self._changed
         self._sums, self._changed = self._sums | sums, changed
         if changed - self._restless:
