@@ -15,6 +15,7 @@ import comparison
 import running
 from cases import CASES, HERE, Case
 
+from oomless.common.units import MIB
 from oomless.host.gpus.lookup import find_card
 
 _BESIDE_MIB = 2000  # for a process's context, and for workspaces that were not predicted
@@ -36,7 +37,7 @@ class SharedCard:
     """Lets cases run beside each other for as long as their predicted peaks fit."""
 
     def __init__(self, gpu: str, predicted: dict[str, running.Readings]) -> None:
-        self._whole_mib = self._free_mib = find_card(gpu).capacity_bytes // running.MIB
+        self._whole_mib = self._free_mib = find_card(gpu).capacity_bytes // MIB
         self._changed = threading.Condition()
         self._predicted = predicted
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from cases import HERE, Case
 
+from oomless.common.units import MIB
 from oomless.host.gpus.lookup import find_card
 
 PROBE = HERE / "probe.py"
-MIB = 1 << 20
 OOMLESS = [sys.executable, "-m", "oomless"]
 Readings = dict[str, dict]
 

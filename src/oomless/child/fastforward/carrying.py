@@ -11,6 +11,7 @@ from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.holding import Cycles, Held
 from oomless.child.fastforward.kept_sizes import SCORE_BYTES, KeptSizes, latest_elements
+from oomless.child.fastforward.listed import Listed
 from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.notes import Notes, Place
 from oomless.child.fastforward.paths import Path
@@ -151,13 +152,14 @@ class Carrier:
 
     def _limit_for_blocks(self, place: Place, far: Landing, launches: int) -> float:
         notes, room_bytes = place.notes, self._room_bytes
-        sizes = KeptSizes(place, far, self._blocks(place, far))
-        if (blocks := sizes.blocks) <= 0:
+        listed = Listed(place, far, self._blocks(place, far))
+        if (blocks := listed.all_blocks) <= 0:
             return math.inf
         if len(set(notes.cache_rooms)) > 1:  # native code keeps it, so only running fills it
             return 0
         if notes.leak is None:
             notes.leak, notes.leak_turn = self._leaks[place.loop.site], place.loop.turns
+        sizes = KeptSizes(place, far, listed)
         is_stale = self._is_stale(place, sizes, notes.leak)
         if notes.leak_phase is None or notes.leak_era != self._recorder.repertoire.era or is_stale:
             notes.leak_phase, notes.leak_era = place.arrival, self._recorder.repertoire.era

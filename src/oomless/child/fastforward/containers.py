@@ -113,7 +113,7 @@ def shorten(container: Any, size: int, is_at_front: bool) -> None:
 def _typical(items: Reversible[Any], shares: Sequence[float]) -> Any:
     """Return the item that is nearest in size to a skipped step's. `shares` are the latest batches' of theirs."""
     recent = list(itertools.islice(reversed(items), _MOST_COMPARED))
-    sizes = list(map(_bytes_of, recent))
+    sizes = list(map(card_bytes, recent))
     wanted_bytes = sum(sizes[: len(shares)]) / sum(shares[-len(sizes) :])
     return recent[min(range(len(sizes)), key=lambda at: abs(sizes[at] - wanted_bytes))]
 
@@ -182,10 +182,6 @@ def tensors_of(item: Any) -> Iterator[Tensor]:
 
 
 def card_bytes(item: Any) -> int:
-    return sum(tensor.nbytes for tensor in tensors_of(item) if tensor.is_cuda)
-
-
-def _bytes_of(item: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_of(item))
 
 
@@ -209,8 +205,8 @@ def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tu
 
 def renew(bank: Any, count: int) -> bool:
     """If its newest item is larger or smaller than all the oldest, put so many more like it in their place."""
-    oldest = [_bytes_of(item) for item in itertools.islice(bank, min(_MOST_COMPARED, len(bank) // 2))]
-    if len(oldest) < 2 or min(oldest) * 0.98 <= _bytes_of(bank[-1]) <= max(oldest) * 1.02:
+    oldest = [card_bytes(item) for item in itertools.islice(bank, min(_MOST_COMPARED, len(bank) // 2))]
+    if len(oldest) < 2 or min(oldest) * 0.98 <= card_bytes(bank[-1]) <= max(oldest) * 1.02:
         return False
     count = min(count, len(bank) - 1, _MOST_RENEWED)
     shorten(bank, len(bank) - count, is_at_front=True)

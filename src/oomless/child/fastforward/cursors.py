@@ -79,7 +79,6 @@ class Cursor(Followed):
             self._left = operator.length_hint(items)
         self._total = None if self._left is None else position + self._left
         self._lines: dict[_Place, Line] = {}
-        self._counters: set[_Place] = set()
         self._stream: Stream | None = None
         bottom = leaves(items)
         counts = all(type(leaf) in (state.COUNTDOWNS[0], itertools.count, itertools.repeat) for leaf in bottom)
@@ -89,7 +88,7 @@ class Cursor(Followed):
             is_stored = self._left is not None and type(items) is not map
             self._stream = Stream(_data[site], items, self._total, keeps_all=is_stored)
             self._stream.begin_at(position)
-            self._stream.measure = _Measure(self._counters, self._stream.data)
+            self._stream.measure = _Measure(self._lines, self._stream.data)
             self._stream.is_foreseen = functools.partial(_is_foreseen, self._lines)
 
     def followed(self) -> list[tuple[str, Any]]:
@@ -172,7 +171,6 @@ class Cursor(Followed):
         turn.has_left_a_line |= is_read_ahead and line.is_used and not line.foresees(position, number)
         line.follow(position, number, may_break=is_read_ahead)
         _strides[self._site, path] = line.stride
-        (self._counters.add if line.is_a_counter else self._counters.discard)(path)
         is_followed = line.is_a_counter or (line.holds and is_read_ahead and type(number) is int)
         return line.traced(self.position, number) if is_followed else number
 
@@ -194,14 +192,14 @@ def _is_foreseen(lines: dict[_Place, Line], position: int, item: Any, path: _Pla
 class _Measure:
     """The extent of an item. A number in it that does not count evenly may be a size, and a setting may be anything."""
 
-    def __init__(self, counters: set[_Place], data: Data) -> None:
-        self._counters, self._data = counters, data
+    def __init__(self, lines: dict[_Place, Line], data: Data) -> None:
+        self._lines, self._data = lines, data
         self._values: dict[Any, set[Any]] = collections.defaultdict(set)  # of each setting
 
     def __call__(self, item: Any) -> extents.Extent:
         settings: dict[Any, Any] = {}
         extent = extents.of(item, settings)
-        for path in filter(None, self._counters):
+        for path in (path for path, line in self._lines.items() if path and line.is_a_counter):
             settings.pop(path, None)
             extent.pop((path, extents.CONTENTS), None)
         if not settings or extents.has_arrays(extent):

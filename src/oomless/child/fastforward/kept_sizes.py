@@ -38,10 +38,9 @@ def latest_elements(loop: Loop, arrival: Path | None, snapshot: Snapshot) -> int
 class KeptSizes:
     """Of the steps before a landing."""
 
-    def __init__(self, place: Place, landing: Landing, blocks: float) -> None:
+    def __init__(self, place: Place, landing: Landing, listed: Listed) -> None:
         self._place, self._notes, self._iterations = place, place.notes, landing.iterations
-        self._listed = Listed(place, landing, blocks)
-        self.blocks = max(blocks, self._listed.blocks) if self._listed.counts else blocks
+        self._listed, self.blocks = listed, listed.all_blocks
         source = None if place.loop.reads_a_store else feeding(place.arrival, place.snapshot)
         self._ahead = source.elements_ahead(landing.iterations) if source else {}
         self._elements = statistics.fmean(self._ahead.values()) if self._ahead else 0.0
@@ -112,8 +111,9 @@ class KeptSizes:
 
     def spread(self, leak: Leak) -> float:
         """The gaps that were measured tell nothing of another mix."""
-        is_same = math.isclose(self.size_bytes(leak), self.blocks * leak.block_bytes, rel_tol=0.1)
-        return leak.spread if is_same or not self._is_mixed(leak) else 1.0
+        if not self._is_mixed(leak):
+            return leak.spread
+        return leak.spread if math.isclose(self.size_bytes(leak), self.blocks * leak.block_bytes, rel_tol=0.1) else 1.0
 
     def _scale(self, block_bytes: float, most: float) -> float:
         """Return their mean size, as a share of the measured one."""

@@ -22,13 +22,9 @@ _UNLISTED_SHARE = 0.1
 _RARE_SHARE = 0.25  # of the steps
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.Tensor and tensor.is_cuda and tensor.layout is torch.strided
-
-
 def _blocks_of(item: Any) -> dict[int, int]:
     """Return their sizes by address."""
-    storages = (each.untyped_storage() for each in containers.tensors_of(item) if _is_dense(each))
+    storages = (each.untyped_storage() for each in containers.tensors_of(item) if type(each) is torch.Tensor)
     return {each.data_ptr(): math.ceil(each.nbytes() / _LEAST_BLOCK_BYTES) * _LEAST_BLOCK_BYTES for each in storages}
 
 
@@ -57,6 +53,7 @@ class Listed:
         dropped = self._unlisted_blocks + self.blocks - blocks
         if self._unlisted_blocks < -_UNLISTED_SHARE * self.blocks - dropped / 2:  # they are kept elsewhere too
             self._items, self.counts, self.blocks, self._unlisted_blocks = {}, {}, 0, blocks
+        self.all_blocks = max(blocks, self.blocks) if self.counts else blocks
         steps = landing.runs.total()
         rare = [(self._beside(path.runs[-1]), n) for path, n in landing.runs.items() if n < steps * _RARE_SHARE]
         self._rare_blocks, self._rare_bytes = (sum(kept[at] * n for kept, n in rare if min(kept) > 0) for at in (0, 1))

@@ -33,8 +33,8 @@ class Line:
     @property
     def is_used(self) -> bool:
         """By the script, in a test or a sum."""
-        self._was_used |= self._handed_out is not None and (self._handed_out.is_used or self._handed_out.is_ranked)
-        return self._was_used
+        latest = self._handed_out
+        return self._was_used or (latest is not None and (latest.is_used or latest.is_ranked))
 
     def at(self, position: Any) -> Any:
         straight = position * self.stride + self._offset

@@ -20,6 +20,7 @@ from oomless.child.fastforward.expressions import expressions
 from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.hidden import hidden_counters
 from oomless.child.fastforward.kept_sizes import KeptSizes
+from oomless.child.fastforward.listed import Listed
 from oomless.child.fastforward.loaders import loaders
 from oomless.child.fastforward.loops import Loop, Loops
 from oomless.child.fastforward.moving import move
@@ -176,7 +177,8 @@ class Pacer:
         meters = self._recorder.meters
         self._phases.note_jump()
         moved = {key: landing.values[name] - place.values[name] for key, name in meters.items()}
-        sizes, repeats, followed_bytes = KeptSizes(place, landing, moved["blocks"]), {}, ram.followed_bytes
+        sizes = KeptSizes(place, landing, Listed(place, landing, moved["blocks"]))
+        repeats, followed_bytes = {}, ram.followed_bytes
         debt, shares = self._carrier.debt_for(place, landing, sizes), sizes.shares_of_latest
         place.notes.proportion.sizes.clear()
         changed = (place.snapshot.readings[n] for n, before in place.values.items() if landing.values[n] != before)
