@@ -165,6 +165,44 @@ def test_size_that_rises_now_and_then_in_a_table_reaches_its_last_value(project,
     assert project.rehearse(SETUP, script).failure
 
 
+@pytest.mark.parametrize(
+    ("start", "rise", "size"),
+    [
+        ("size = numpy.int64(16)", "size += 3000", "size"),
+        ("size = numpy.array([16, 16])", "size = size + 3000", "size[1]"),
+        ("size = numpy.array([1, 1])", "size = size * 2 if number < 17_000 else size * 0 + 1", "size[1]"),
+        ("size = range(16)", "size = range(len(size) + 3000)", "len(size)"),
+        (
+            "size = Path('size'); size.write_text('x')",
+            "size.write_text(size.read_text() + 'x' * 3000)",
+            "len(size.read_text())",
+        ),
+    ],
+)
+def test_size_that_rises_where_no_jump_moves_it_reaches_its_largest_value(project, start, rise, size):
+    script = f"""
+        import numpy
+        from pathlib import Path
+        {start}
+        for number in range(30_000):
+            if number % 1000 == 999:
+                {rise}
+            step(int({size}))
+    """
+    assert project.rehearse(SETUP, script).failure
+
+
+def test_size_that_rises_now_and_then_in_a_variable_is_skipped_through(project):
+    script = """
+        size = 16
+        for number in range(3_000_000):
+            if number % 1000 == 999:
+                size += 4
+            step(size)
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 60
+
+
 def test_epochs_that_write_a_count_into_a_table_are_skipped(project):
     script = """
         counts = torch.zeros(2000, dtype=torch.long)

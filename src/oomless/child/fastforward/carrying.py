@@ -97,7 +97,7 @@ class Carrier:
 
     def renew_banks(self, path: Path, snapshot: Snapshot, steps: int) -> bool:
         """Give full banks the items that so many steps like the latest would. Return whether any has changed."""
-        is_steady = path in path.follows and not (path.runs[-1].is_data_varied or path.runs[-1].draws)
+        is_steady = path.is_usual and not (path.runs[-1].is_data_varied or path.runs[-1].draws)
         banks = filter(None, map(snapshot.readings.get, self._recorder.banks if is_steady else ()))
         return sum(containers.renew(bank.subject, steps) for bank in banks) > 0
 

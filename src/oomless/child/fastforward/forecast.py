@@ -26,7 +26,7 @@ class Landing:
     iterations: int
     values: Values
     mean_elements: float = 0.0  # of the model's inputs, if the steps were skimmed
-    runs: collections.Counter[Path] = field(default_factory=collections.Counter)  # up to the end of its forecast
+    runs: collections.Counter[Path] = field(default_factory=collections.Counter)  # as far as its forecast went
 
 
 @dataclass

@@ -13,7 +13,6 @@ from oomless.child.fastforward.holding import Held
 from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.paths import Path, Values
 from oomless.child.fastforward.proportions import Proportion, Trend
-from oomless.child.fastforward.rises import Rises
 from oomless.child.fastforward.snapshot import Snapshot
 from oomless.child.fastforward.sources import Source
 from oomless.child.fastforward.tables import Lookups
@@ -37,7 +36,6 @@ class Notes:
     leak_tries: int = 0  # to measure it anew, since the latest jump
     proportion: Proportion = field(default_factory=Proportion)
     trend: Trend = field(default_factory=Trend)
-    rises: Rises = field(default_factory=Rises)
     garbage: list[Any] | None = None  # filler for what the steps leave in reference cycles, if they do
     cache_rooms: collections.deque[int] = field(default_factory=lambda: collections.deque(maxlen=8))  # at its heads
     is_near_failure: bool = False

@@ -30,6 +30,7 @@ from oomless.child.fastforward.phases import Phases
 from oomless.child.fastforward.planning import Planner
 from oomless.child.fastforward.pulls import pulls
 from oomless.child.fastforward.recorder import Recorder
+from oomless.child.fastforward.rises import rises
 from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.skimming import Skimmer
 from oomless.child.fastforward.state import Kind
@@ -117,10 +118,6 @@ class Pacer:
         head = head, self._phases.at(head, snapshot.switches)
         arrival = recorder.end_turn(head, running, depth, snapshot, number)
         recorder.repertoire.era += helper_modules.rewrite_those_of(tape.modules)
-        if arrival is not None and not arrival.has_a_reason_to_vary:
-            for each in running:
-                each.notes.rises.note(arrival)
-        notes.rises.end_turn(notes.lookups.position)
         tables.running = [each.notes.lookups for each in running]
         tables.watch(snapshot, recorder.names, recorder.growing)
         is_unclear = hidden_counters.is_unclear_in(number)
@@ -176,6 +173,7 @@ class Pacer:
         """Make things as if the iterations before the landing had run. Return the time of day there."""
         meters = self._recorder.meters
         self._phases.note_jump()
+        rises.note_jump(landing.runs)
         moved = {key: landing.values[name] - place.values[name] for key, name in meters.items()}
         sizes = KeptSizes(place, landing, Listed(place, landing, moved["blocks"]))
         repeats, followed_bytes = {}, ram.followed_bytes

@@ -204,7 +204,7 @@ class Path:
         self.is_local = False  # the constants in its tests have changed since the run before
         self.is_of_one_pass = False  # and not only such as change all the time, like the tokens in a batch
         self.work_bytes = self._launches = 0  # the most of any run
-        self.is_at_a_record = False  # its latest run has allocated more than any before
+        self.rise_bytes = 0  # that its latest run has allocated more than any before
         self._top_runs = 0  # that have done as much work as that
         self.follows: set[Path | None] = set()
         # No test tells it from another path, as when a loop ends a step after its data. What came before it does.
@@ -244,7 +244,7 @@ class Path:
         self.passed_over = 0
         if last is not None:
             _leave_out_returns(run, last, watched)
-        self.is_at_a_record = last is not None and run.work_bytes > self.work_bytes
+        self.rise_bytes = max(run.work_bytes - self.work_bytes, 0) if last else 0
         is_larger = run.work_bytes > self.work_bytes * 1.01 and not run.is_data_varied
         is_surprise = last is not None and (is_larger or run.launches > self._launches * 1.2)
         if run.work_bytes > self.work_bytes * 1.01:
@@ -297,6 +297,11 @@ class Path:
         return self.is_of_one_pass and self.runs[-1].loop is not self.runs[-2].loop
 
     @property
+    def is_usual(self) -> bool:
+        """It has come twice in a row."""
+        return self in self.follows
+
+    @property
     def has_a_reason_to_vary(self) -> bool:
         return any(run.is_data_varied or run.draws or run.quantities for run in self.runs)
 
@@ -323,7 +328,7 @@ class Path:
     @property
     def may_follow(self) -> set["Path | None"]:
         """What has followed a loop's usual path may also come in its place, as a log does in an epoch's second step."""
-        return self.follows.union(*(each.follows for each in self.follows if each and each in each.follows))
+        return self.follows.union(*(each.follows for each in self.follows if each and each.is_usual))
 
     @property
     def is_disused(self) -> bool:
@@ -334,7 +339,7 @@ class Path:
     def conditions(self) -> list[str]:
         """Those of the latest run, but for a check that a counter equals a number which moves with it, untraced."""
         tests = self.runs[-1].tests
-        if self.is_local and self in self.follows and self.runs[-1].loop is self.runs[-2].loop:
+        if self.is_local and self.is_usual and self.runs[-1].loop is self.runs[-2].loop:
             before = {(test.site, test.formula): test.others for test in self.runs[-2].tests if test.answer}
             moved = (t for t in tests if t.answer and len(t.others or ()) == 1 and (t.site, t.formula) in before)
             sites = {t.site for t in moved if before[t.site, t.formula] != t.others}

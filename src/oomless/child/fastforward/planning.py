@@ -4,6 +4,7 @@ import collections
 import math
 import time
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 
 from oomless.child.fastforward import extents
 from oomless.child.fastforward.carrying import Carrier
@@ -14,6 +15,7 @@ from oomless.child.fastforward.loaders import loaders
 from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Path, Values
 from oomless.child.fastforward.recorder import Recorder
+from oomless.child.fastforward.rises import rises
 from oomless.child.fastforward.sources import UNKNOWN_TOTAL
 from oomless.child.fastforward.state import COUNTDOWNS, Kind
 from oomless.child.fastforward.stretching import stretcher
@@ -44,7 +46,7 @@ class Planner:
         return self._recorder.repertoire.era, self._carrier.carried_bytes * 50 // allocator.free_and_total_bytes()[1]
 
     def forecast(self, place: Place) -> Forecast:
-        recorder, head, waiting = self._recorder, place.head, draws.waiting()
+        recorder, head, waiting, held = self._recorder, place.head, draws.waiting(), rises.held
         known: dict[Hashable, list[Path]] = {}
         pending = [head]
         while pending:
@@ -53,6 +55,7 @@ class Planner:
                     path
                     for path in recorder.repertoire.known[at].values()
                     if path.is_settled
+                    and path not in held
                     and path.era == recorder.repertoire.era
                     and waiting.isdisjoint(path.runs[-1].draws)
                     if not path.is_of_one_pass or at == head
@@ -68,8 +71,7 @@ class Planner:
             return None
         most: float = min(tables.stops(notes.lookups, not place.loop.is_over_epochs, self._phase), default=math.inf)
         left = math.inf if place.loop.cursor is None or place.loop.cursor.left is None else place.loop.cursor.left
-        lead = place.loop.cursor is None if place.loop.is_over_epochs else 2  # at most
-        most = min(most, left, most_skimmed or notes.rises.limit(left, notes.shortest_jump, lead))
+        most = min(most, left, most_skimmed or math.inf)
         bounds = {
             self._recorder.names.of(name, "taken"): plain(s.taken)
             + min(plain(s.taken) * _STREAM_REACH, _ENDLESS_STREAM)
@@ -156,7 +158,8 @@ class Planner:
         draws.force(outlook.keeping_draws, 1)
         if crest == outlook.covered <= landing.iterations + lead:
             notes.resting_until = notes.lookups.position + crest + 1
-        return landing
+        later = (path for path, turn in outlook.last_turns.items() if turn >= landing.iterations)
+        return replace(landing, runs=landing.runs - collections.Counter(later))
 
     def _limits_for_lists(self, place: Place, far: Landing) -> Iterator[float]:
         """The largest item is run of one that the loop empties, or takes from as `islice(rows, 8)` does."""
@@ -176,7 +179,7 @@ class Planner:
         loop, arrival = place.loop, place.arrival
         if loop.is_over_epochs:
             return int(loop.cursor is None or outlook.is_at_end or outlook.covered == loop.cursor.left)
-        if is_growing or loop.is_users or arrival.is_drifting:
+        if is_growing or loop.is_users or arrival.is_drifting or rises.unproven:
             return 1 + is_growing
         stale = (name for path in outlook.last_turns for name in forecast.left_stale(path))
         keys = (self._recorder.names.keys(name)[-1:] for name in stale)
@@ -200,6 +203,8 @@ class Planner:
             limits.append(span // _DRIFTING_CHECKS + 2)
         elif place.depth == 0 and place.loop.is_users and span > 200 and is_cheap:
             limits.append(max(span // _CHECKS, notes.shortest_jump) + 2)
+        rare = (path for path in rises.unproven & outlook.last_turns.keys() if not path.is_usual)
+        limits += [outlook.last_turns[path] for path in rare]
         if is_drifting or is_growing:  # what is seldom done needs most the last time
             arrival = place.arrival
             limits += [outlook.covered - lap for lap in notes.lookups.laps.values() if outlook.covered > 2 * lap]

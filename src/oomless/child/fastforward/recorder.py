@@ -25,6 +25,7 @@ from oomless.child.fastforward.paths import Change, Path, Run, Values
 from oomless.child.fastforward.pulls import pulls
 from oomless.child.fastforward.repertoire import Repertoire
 from oomless.child.fastforward.rings import Rings
+from oomless.child.fastforward.rises import rises
 from oomless.child.fastforward.scalars import length, scalars
 from oomless.child.fastforward.shelves import ALL
 from oomless.child.fastforward.snapshot import Globals, Snapshot
@@ -33,7 +34,6 @@ from oomless.child.fastforward.state import Kind, Reading
 from oomless.child.fastforward.tables import WatchedList
 from oomless.child.fastforward.traced import Test, TracedInt, is_bystander, plain, tape, traced
 from oomless.child.fastforward.trims import trims
-from oomless.child.fastforward.writers import Writers
 from oomless.child.script import syntax, user_code
 from oomless.child.tracking.tracker import allocator, inventory, timeline
 from oomless.common.user_code import is_ours
@@ -98,7 +98,7 @@ class Recorder:
         self.rings = Rings()
         self.kept_bytes = 0  # on the card at the latest head, without gradients
         self.models: list[int] = []  # called in this turn
-        self._identities, self._writers = Identities(), Writers()
+        self._identities = Identities()
         self._latest: Values = {}  # of all that was ever read
         self._in_reach: set[int] = set()  # at the latest head
         self._joins: set[tuple[int, int, int]] = set()  # in this turn: an axis, and its size before and after `cat`
@@ -177,7 +177,7 @@ class Recorder:
             self.repertoire.era += cursors.turn.has_left_a_line
             kept = sum(before is now.token for before, now in zip(turn.loops, running, strict=False))
             path = self.repertoire.take_in(run, turn.head, Path(head, kept, depth), snapshot.flags)
-            self._writers.note(path, snapshot.sums)
+            rises.note(path)
             for name, change in run.changes.items() if len(path.runs) > 1 else ():
                 if change.kind is Kind.LENGTH and path.formulas.get(name, "").startswith("v[") and change.stride > 0:
                     self.growing.add(name)

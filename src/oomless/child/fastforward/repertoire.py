@@ -65,7 +65,7 @@ class Repertoire:
             if not usual:
                 del run.changes[self._blocks]
         earlier, is_surprise = path.formulas, path.note(run, {self._blocks}, self._restless)
-        if self.arrival is not path and path in path.follows:  # it may have begun a tensor that later runs add to
+        if self.arrival is not path and path.is_usual:  # it may have begun a tensor that later runs add to
             joined = (name for each in list(path.runs)[-2:-1] for name, c in each.changes.items() if c.is_joined)
             path.is_settled &= all(name in path.formulas for name in earlier.keys() & joined)
         return is_surprise
@@ -95,10 +95,10 @@ class Repertoire:
         A jump lands after the path that it starts from. From a twin it can start at once, after a first or rare turn.
         """
         level = arrival.runs[-1].level
-        if arrival in arrival.follows or not (arrival.is_settled or arrival.depth <= depth):
+        if arrival.is_usual or not (arrival.is_settled or arrival.depth <= depth):
             return arrival
         for path in self.known[arrival.target].values():
-            is_usual = path in path.follows and path.is_settled and path.era == self.era and path.depth > depth
+            is_usual = path.is_usual and path.is_settled and path.era == self.era and path.depth > depth
             may_follow = arrival in path.follows or not path.is_ambiguous
             if is_usual and may_follow and not (path.is_drifting or path.is_local or path.is_disused):
                 own = path.runs[-1].level

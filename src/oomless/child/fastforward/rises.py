@@ -1,40 +1,93 @@
-"""Sizes that rise evenly may hang on what no jump moves, such as an array's elements. A short jump finds out."""
+"""Sizes that rise may hang on what no jump moves, such as an array's elements or a file.
 
+A jump shows whether they do. If so, the script is rehearsed again, and the paths that bring a rise are not skipped.
+"""
+
+import itertools
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
+from oomless.child.fastforward import growth
 from oomless.child.fastforward.paths import Path
+from oomless.protocol.plan import PLAN
 
-_FEWEST_RISES = 3
-_FEWEST_LEFT = 24  # turns. Of fewer, the few that the test may lose would be too large a share.
+_FEWEST_RISES = 2
+_MORE_THAN_ONE = 1.5  # rises
+
+
+@dataclass
+class _Streak:
+    """One path has allocated more than ever each time that all of these had run."""
+
+    causes: set[Path]
+    rises: list[int]  # the latest, in bytes
+
+    def bytes_after(self, runs: int) -> float:
+        """Return the rise that so many more runs of its causes bring in the last."""
+        return self.rises[-1] * math.exp(min(math.log(max(self.rises[-1] / self.rises[0], 1)) * runs, 50))
 
 
 class Rises:
-    """Of what each path allocates in each turn of one loop, where neither data nor a counter explains that."""
-
     def __init__(self) -> None:
-        self._works: dict[Path, int] = {}  # the most bytes, in the turn that is under way
-        self._latest: tuple[int, dict[Path, int]] = 0, {}  # a position, and the same there
-        self._rises: list[int] = []  # in a row, each from one turn to the next
-        self._moves_with_a_jump: bool | None = None
+        self._turns = itertools.count(1)
+        self._ran: dict[Path, int] = {}  # the latest turn of each
+        self._streaks: dict[Path, _Streak] = {}
+        self._skipped: dict[Path, _Streak] = {}  # whose causes a jump has passed, with no rise so far
+        self._followed: set[Path] = set()  # causes whose rises a jump has made too
+        self._has_lost_one = False
+
+    @property
+    def were_skipped(self) -> bool:
+        return self._has_lost_one or any(each.causes.isdisjoint(self._followed) for each in self._skipped.values())
+
+    @property
+    def unproven(self) -> set[Path]:
+        """The paths that rise, and have to run after a jump to show that they do so in it."""
+        streaks = ((path, streak) for path, streak in self._streaks.items() if len(streak.rises) >= _FEWEST_RISES)
+        return {path for path, streak in streaks if streak.causes.isdisjoint(self._followed)}
+
+    @property
+    def held(self) -> set[Path]:
+        """The paths that must be run. One rise may be chance, above all where the data varies."""
+        return {
+            cause
+            for path, streak in self._streaks.items()
+            if PLAN.runs_rises or not (len(streak.rises) >= _FEWEST_RISES or path.has_a_reason_to_vary)
+            for cause in streak.causes - self._followed
+        }
 
     def note(self, path: Path) -> None:
-        self._works[path] = max(self._works.get(path, 0), path.runs[-1].work_bytes)
+        since = {each for each, turn in self._ran.items() if turn >= self._ran.get(path, math.inf)}
+        self._ran[path] = next(self._turns)
+        if (skipped := self._skipped.get(path)) is not None and skipped.causes.isdisjoint(self._followed):
+            has_come = not since.isdisjoint(skipped.causes)
+            if path.rise_bytes > has_come * skipped.bytes_after(1) * _MORE_THAN_ONE:
+                self._followed |= skipped.causes
+            else:
+                self._has_lost_one |= has_come
+        self._follow(path, since)
 
-    def end_turn(self, position: int) -> None:
-        (before, earlier), works = self._latest, self._works
-        self._latest, self._works = (position, works), {}
-        rise_bytes = max((works[path] - earlier[path] for path in works.keys() & earlier.keys()), default=0)
-        is_like_the_last = not self._rises or math.isclose(rise_bytes, self._rises[-1], rel_tol=1 / 3)
-        if position > before + 1 and len(self._rises) == _FEWEST_RISES:
-            self._moves_with_a_jump = not is_like_the_last
-        if rise_bytes > 0 and is_like_the_last:
-            self._rises = [*self._rises, rise_bytes][-_FEWEST_RISES:]
-        else:
-            self._rises, self._moves_with_a_jump = [], self._moves_with_a_jump or None
+    def _follow(self, path: Path, since: set[Path]) -> None:
+        causes = {each for each in since if not each.is_usual} or {path}
+        if path.has_a_reason_to_vary and path in causes:
+            causes = set()
+        streak = self._streaks.pop(path, None)
+        if streak is not None and not path.rise_bytes:
+            streak.causes = streak.causes - since
+        elif streak is not None and streak.causes & since:
+            streak.causes, streak.rises = streak.causes & since, [streak.rises[-1], path.rise_bytes]
+        elif path.rise_bytes:
+            streak = _Streak(causes, [path.rise_bytes])
+        if streak is not None and streak.causes:
+            self._streaks[path] = streak
 
-    def limit(self, left: float, shortest_jump: int, lead: int) -> float:
-        """Return how many turns a forecast may cover."""
-        if not self._rises or self._moves_with_a_jump:
-            return math.inf
-        is_testable = self._moves_with_a_jump is None and len(self._rises) == _FEWEST_RISES and left >= _FEWEST_LEFT
-        return max(shortest_jump + lead, 2) if is_testable else 0
+    def note_jump(self, runs: Mapping[Path, int]) -> None:
+        for path in self.unproven:
+            streak = self._streaks[path]
+            count = min(runs.get(cause, 0) for cause in streak.causes)
+            if growth.is_material(streak.bytes_after(count) * count):
+                self._skipped[path] = replace(streak)
+
+
+rises = Rises()

@@ -6,7 +6,6 @@ import functools
 import gc
 import inspect
 import itertools
-import math
 import operator
 import queue
 import sys
@@ -18,7 +17,7 @@ from typing import Any
 import torch
 
 from oomless.child.device import shadows
-from oomless.child.fastforward import contents, stack
+from oomless.child.fastforward import stack
 from oomless.child.fastforward.phases import switch_of
 from oomless.child.fastforward.shelves import ALL, Shelves
 from oomless.child.fastforward.state import (
@@ -34,7 +33,6 @@ from oomless.child.fastforward.state import (
     Reading,
     Slots,
     SpareKey,
-    Sums,
     attributes,
     built_in_base,
     fields,
@@ -52,7 +50,6 @@ _MOST_ENTRIES = 1024  # of a dict
 _FEWEST_KEYS = 2
 _MOST_NAMES = 32  # a dict that has grown, but to no more, may only be getting its counters one by one
 _MOST_OBJECTS = 100_000
-_MOST_SUMMED = 20_000
 _DEEPEST = 24
 _ATOMS = {str, bytes, bool, type(None), torch.dtype, torch.device, torch.Size, torch.nn.Parameter, range}
 _NUMBERS = set(NUMBERS)
@@ -71,7 +68,6 @@ class Snapshot:
         self.cache_room = 0  # entries that the small caches of `lru_cache` can still take
         self.flags: Flags = {}
         self.switches: dict[int, Hashable] = {}  # of all that the user's code names
-        self.sums: Sums = {}  # of the numbers in each table that it names, which are no variables
         self._names, self._growing, self._stand_ins = names, growing, stand_ins
         self._seen: set[int] = set()
         self._waiting: collections.deque[tuple[int, Any, Place | None, int]] = collections.deque()
@@ -184,9 +180,6 @@ class Snapshot:
             self.readings[self._names.of(name, axis)] = Reading(Kind.AXIS, size, place, array, axis)
         if len(shape) == 1 and not (is_tensor and array.is_cuda):
             self.tables[name] = array
-        kinds = "iuf" if (count := math.prod(shape)) <= _MOST_ITEMS else "iu"  # more floats may be a log of losses
-        if _is_summed(place, count) and (numbers := contents.numbers(array, kinds)) is not None:
-            self.sums[name] = (id(array), count), float(numbers.sum(dtype=float))
         if not is_tensor or shape.numel() != 1 or place is None or place.key == "num_batches_tracked":
             return
         may_count = array.dtype in (torch.int64, torch.int32) or (
@@ -216,8 +209,6 @@ class Snapshot:
             is_long = size > (_MOST_ENTRIES if base is dict else _MOST_ITEMS)
             if is_left_out or is_long or self._names.of(name, ALL) in self._growing:
                 is_left_out |= self._has_shelves(name, values)
-            if is_long and not is_left_out and _is_summed(place, size) and isinstance(next(iter(values())), int):
-                self.sums[name] = (id(container), size), sum(plain(each) for each in values() if isinstance(each, int))
         if is_left_out:
             return
         if base in (list, tuple):
@@ -262,10 +253,6 @@ class Snapshot:
         take(None, enumerate(inner_iterators(iterator)))
         if type(iterator) is itertools.cycle:  # it keeps what it has handed out
             take(None, [("kept", part) for part in gc.get_referents(iterator) if type(part) is list])
-
-
-def _is_summed(place: Place | None, count: int) -> bool:
-    return count <= _MOST_SUMMED and place is not None and syntax.is_named([str(place.key)])
 
 
 @dataclass(frozen=True)

@@ -204,7 +204,6 @@ def is_kind_of_frame(kind: type) -> bool:
     return kind.__name__ in ("DataFrame", "Series") and kind.__module__.startswith("pandas")
 
 
-Sums = dict[int, tuple[Hashable, float]]  # by a table's name: what tells it from a new one, and its sum
 # By holder and key: True, None, or whether a weight trains and its size. Any other value is left out.
 Flags = dict[int, dict[Hashable, Any]]
 

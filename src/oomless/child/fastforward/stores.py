@@ -62,7 +62,10 @@ class Stores:
     def note(self, site: Site, form: str, result: Any, operands: Sequence[Any]) -> None:
         """A read takes from the same store as in an earlier turn, and not the same entry, as a setting would be."""
         if (kind := type(unboxed(plain(result)))) in (type(None), bool, int, float):
-            self.reads += kind is int and form == "{}[{}]" and _is_picked_in_no_order(*operands) and draws.is_wanted
+            if kind is int and form == "{}[{}]" and _is_picked_in_no_order(*operands) and draws.is_wanted:
+                keys = [listed(each) for each in operands[1:] if is_small(each)]
+                self.reads += keys != self._latest.get(site, (0, None, keys))[2]
+                self._latest[site] = tape.turn, None, keys
             return
         for store in (each for each in operands[:2] if is_store(each) and draws.is_wanted):
             identity, keys = _identity(store), [listed(each) for each in operands if is_small(each)]

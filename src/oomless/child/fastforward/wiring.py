@@ -7,6 +7,7 @@ from oomless.child.fastforward import containers, extents, growth, sources
 from oomless.child.fastforward.branches import branches
 from oomless.child.fastforward.loaders import Rows, loaders
 from oomless.child.fastforward.pacer import pacer
+from oomless.child.fastforward.rises import rises
 from oomless.child.process.lifecycle import lifecycle
 from oomless.child.tracking.tracker import timeline
 from oomless.protocol.channel import channel
@@ -36,7 +37,7 @@ def _tell() -> None:
     ]
     # Trainer makes its evaluation set anew for each pass.
     data = list({repr(replace(each, number=0)): each for each in data}.values())
-    channel.emit(Covered(data=data, lines_not_run=branches.never_taken()))
+    channel.emit(Covered(data=data, lines_not_run=branches.never_taken(), has_skipped_rises=rises.were_skipped))
 
 
 def _peak_bytes() -> int:

@@ -7,7 +7,7 @@ from oomless.host.analysis.transcript import Transcript
 from oomless.host.request.request import Request
 from oomless.host.run.launch import Runner
 from oomless.host.run.listening import Activity, Listener
-from oomless.protocol.events.coverage import STRETCH_VARIABLE, LengthFits
+from oomless.protocol.events.coverage import STRETCH_VARIABLE, Covered, LengthFits
 from oomless.records.report import Report, Verdict
 
 _NEVER_FROM_SKIPPING = ("NameError", "ImportError", "ModuleNotFoundError", "SyntaxError", "AttributeError")
@@ -43,18 +43,25 @@ def _in_doubt(report: Report) -> Report:
     return replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason, caveats=[reason, *report.caveats])
 
 
+def _again(runner: Runner, request: Request, listener: Listener, why: str) -> tuple[Report, Transcript]:
+    listener(Activity("Rehearsing again, with less skipped"))
+    report, transcript = attempt(runner, request, listener)
+    if report.verdict is Verdict.INCONCLUSIVE and report.error is None:
+        report = replace(report, caveats=[*report.caveats, f"Less was skipped, since {why}"])
+    return report, transcript
+
+
 def attempt(runner: Runner, request: Request, listener: Listener) -> tuple[Report, Transcript]:
     transcript = runner.rehearse(request, listener)
     report = verdict.judge(request, transcript)
-    is_settled = report.error is None or not report.skipped or report.error.message.startswith(_NEVER_FROM_SKIPPING)
-    if is_settled:
+    has_skipped_rises = any(event.has_skipped_rises for event in transcript.latest(Covered).values())
+    if has_skipped_rises and report.verdict in (Verdict.FITS, Verdict.TIGHT) and not request.runs_rises:
+        why = "a size that rises from step to step did not rise over a skip. A plain number would."
+        return _again(runner, replace(request, runs_rises=True), listener, why)
+    if report.error is None or not report.skipped or report.error.message.startswith(_NEVER_FROM_SKIPPING):
         return _with_longest_fit(runner, request, listener, report, transcript), transcript
     if request.careful:
         return _in_doubt(report), transcript
     # The script may count on every prediction, epoch or checkpoint being there.
-    listener(Activity("Rehearsing again, with less skipped"))
-    again, transcript = attempt(runner, replace(request, careful=True), listener)
-    if again.verdict is Verdict.INCONCLUSIVE and again.error is None and report.error is not None:
-        note = f"Less was skipped, since a first rehearsal failed after a skip with {report.error.message}"
-        again = replace(again, caveats=[*again.caveats, note])
-    return again, transcript
+    why = f"a first rehearsal failed after a skip with {report.error.message}"
+    return _again(runner, replace(request, careful=True), listener, why)

@@ -24,6 +24,7 @@ class DataRead:
 class Covered(Event):
     data: list[DataRead]
     lines_not_run: list[SourceLine]
+    has_skipped_rises: bool  # of a size that no jump moves
 
 
 @dataclass
