@@ -14,6 +14,7 @@ from oomless.child.fastforward.traced import unboxed
 
 _OWN = "own"
 _MOST_MARKS, MOST_KINDS = 3, 16
+FAR = 1 << 40  # from which the least is counted, so that it ranks as the largest
 _COUNTED_AT_ONCE = 1 << 22  # elements
 
 
@@ -45,7 +46,7 @@ class Contents:
         self._marks: list[int] = []  # that it compares an array with, such as the id of padding
 
     def note(self, form: str, result: Any, operands: Sequence[Any]) -> None:
-        if form in ("{} == {}", "{} != {}") and state.is_array(result) and result.ndim:
+        if form in ("{} == {}", "{} != {}") and state.is_array(result):
             marks = [mark for mark in map(unboxed, operands) if type(mark) is int and mark not in self._marks]
             self._marks, self.matter = [*self._marks, *marks][:_MOST_MARKS], self.matter or bool(marks)
 
@@ -73,6 +74,8 @@ class Contents:
             found[name] = int(column.max())
             if name[0] != _OWN:  # in steps of 2%, or noise would make many batches the largest
                 found[name, "all"] = int(math.log1p(column.sum()) * 50)
+            elif name[1] is None:  # a script may divide by the least, or treat each class by itself
+                found[name, "least"], found[name, "kinds"] = FAR - int(column.min()), len(set(column.tolist()))
         return found
 
 

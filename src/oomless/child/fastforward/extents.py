@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from oomless.child.fastforward import state
-from oomless.child.fastforward.contents import contents, is_row_of_whole_numbers, numbers
+from oomless.child.fastforward.contents import FAR, contents, is_row_of_whole_numbers, numbers
 from oomless.child.fastforward.thresholds import thresholds
 from oomless.child.fastforward.traced import unboxed
 from oomless.child.script import syntax, user_code
@@ -69,7 +69,7 @@ def of(value: Any, settings: dict[Any, Any] | None = None) -> Extent:
 
 def total(extent: Extent) -> int:
     """Return one number by which batches of one kind can be ranked."""
-    return sum(size for key, size in extent.items() if key[0][:1] != (WITHIN,))
+    return sum(size for key, size in extent.items() if key[0][:1] != (WITHIN,) and size < FAR / 2)
 
 
 def _note(extent: Extent, path: tuple[Any, ...], shape: tuple[int, ...], how: str) -> None:
