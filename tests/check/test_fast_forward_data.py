@@ -408,3 +408,21 @@ def test_long_row_that_only_a_late_epoch_would_draw_is_made_and_run(project):
                 step(tokens)
     """
     assert project.rehearse(SETUP, script).failure
+
+
+@pytest.mark.parametrize(
+    ("change", "test"),
+    [
+        ("numbers[7777] = 1", "batch.min() < 5"),
+        ("numbers[7776:7784] = torch.arange(50, 58)", "len(batch.unique()) > 6"),
+        ("numbers[7776] = 55", "batch[0] == 55"),
+    ],
+)
+def test_batch_that_a_step_picks_by_its_numbers_is_run(project, change, test):
+    script = f"""
+        numbers = torch.tensor([40, 70] * 8000)
+        {change}
+        for tokens, batch in DataLoader(TensorDataset(ones(16_000, 4), numbers), 8):
+            step(TOO_LONG if {test} else tokens)
+    """
+    assert project.rehearse(SETUP, script).failure

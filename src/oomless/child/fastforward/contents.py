@@ -3,7 +3,7 @@
 import contextlib
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from oomless.child.fastforward.traced import unboxed
 _OWN = "own"
 _MOST_MARKS, MOST_KINDS = 3, 16
 FAR = 1 << 40  # from which the least is counted, so that it ranks as the largest
+_MOST_ROWS = 512  # of a batch. A longer row of numbers is one of tokens.
 _COUNTED_AT_ONCE = 1 << 22  # elements
 
 
@@ -45,6 +46,14 @@ class Contents:
         self.matter = False  # the user's code gets to see the batches
         self._marks: list[int] = []  # that it compares an array with, such as the id of padding
 
+    @contextlib.contextmanager
+    def left_out(self) -> Iterator[None]:
+        matter, self.matter = self.matter, False
+        try:
+            yield
+        finally:
+            self.matter = matter
+
     def note(self, form: str, result: Any, operands: Sequence[Any]) -> None:
         if form in ("{} == {}", "{} != {}") and state.is_array(result):
             marks = [mark for mark in map(unboxed, operands) if type(mark) is int and mark not in self._marks]
@@ -74,7 +83,9 @@ class Contents:
             found[name] = int(column.max())
             if name[0] != _OWN:  # in steps of 2%, or noise would make many batches the largest
                 found[name, "all"] = int(math.log1p(column.sum()) * 50)
-            elif name[1] is None:  # a script may divide by the least, or treat each class by itself
+            elif (
+                name[1] is None and len(column) <= _MOST_ROWS
+            ):  # a script may divide by the least, or treat each class by itself
                 found[name, "least"], found[name, "kinds"] = FAR - int(column.min()), len(set(column.tolist()))
         return found
 

@@ -21,7 +21,7 @@ from oomless.child.script import syntax, user_code
 
 Extent = dict[tuple[Any, Any], int]  # by the array's place in the batch, and what is measured
 _SCALARS, _LISTS = (int, float, bool, bytes, type(None)), (list, tuple, collections.deque)
-_MOST_PARTS = 256
+_MOST_PARTS, _MOST_FIELDS, _MOST_LAYOUTS = 256, 8, 4
 _DEEPEST = 5
 _LONGEST_PATH, _LONGEST_NAME = 400, 32
 _MOST_FOLDERS, _MOST_TABLES = 8, 4
@@ -34,6 +34,7 @@ TOKEN_GUESSES: dict[str, Callable[[str], int]] = {
 }
 _dictionaries: list[dict[Any, Any]] = []
 _columns: list[Any] = []
+_list_lengths: dict[tuple[Any, ...], set[int]] = collections.defaultdict(set)
 
 
 @contextlib.contextmanager
@@ -89,11 +90,11 @@ def _parts(path: tuple[Any, ...], value: Any) -> Iterator[tuple[tuple[Any, ...],
     """Yield a value and all that it holds, each with its place."""
     yield path, value
     if len(path) <= _DEEPEST and type(value) not in _SCALARS:
-        for key, part in itertools.islice(_held_in(value), _MOST_PARTS + 1):
+        for key, part in itertools.islice(_held_in(path, value), _MOST_PARTS + 1):
             yield from _parts((*path, key), part)
 
 
-def _held_in(value: Any) -> Iterable[tuple[Any, Any]]:
+def _held_in(path: tuple[Any, ...], value: Any) -> Iterable[tuple[Any, Any]]:
     kind = type(value)
     if state.is_array(value):
         if _columns and is_row_of_whole_numbers(value):  # it may pick rows, whose lengths are kept beside them
@@ -110,7 +111,7 @@ def _held_in(value: Any) -> Iterable[tuple[Any, Any]]:
     if kind.__module__.startswith("pathlib"):
         return [("name", str(value))]
     if issubclass(kind, _LISTS):
-        if _is_row(value) or len(value) <= 8:  # a record. A longer one holds rows, which count together.
+        if _is_row(value) or _is_a_record(path, len(value)):
             return () if _is_row(value) else enumerate(value)
         rest = (row for row in itertools.islice(value, _MOST_PARTS, None) if _has_length(row))
         return zip(itertools.repeat("*"), itertools.chain([max(rest, key=len, default=None)], value))
@@ -118,6 +119,13 @@ def _held_in(value: Any) -> Iterable[tuple[Any, Any]]:
         return ()
     parts = dict.items(value) if issubclass(kind, dict) else state.fields(value).items()
     return (part for part in parts if part[0] != "_encodings")
+
+
+def _is_a_record(path: tuple[Any, ...], length: int) -> bool:
+    """A list that is long, or has had many lengths in this place, holds rows. Those count together."""
+    if length <= _MOST_FIELDS:
+        _list_lengths[path].add(length)
+    return length <= _MOST_FIELDS and len(_list_lengths[path]) <= _MOST_LAYOUTS
 
 
 def _has_length(row: Any) -> bool:
@@ -183,7 +191,7 @@ def _is_padded(array: Any) -> bool:
     """Return whether this may be a mask with padding, which can lead to another attention kernel than a full one."""
     if not _is_array(array) or array.ndim != 2 or (rows := numbers(array, "biu")) is None:
         return False
-    return bool((rows[:, 0] == 0).sum() != (rows[:, -1] == 0).sum())
+    return bool(rows[:, 0].nonzero()[0].size != rows[:, -1].nonzero()[0].size)
 
 
 def has_arrays(extent: Extent) -> bool:

@@ -22,6 +22,9 @@ class _History:
     moves: int = 0
     even_moves: int = 0
     was_even: bool = True
+    turn: int = 0  # of the tape, at its latest test
+    moves_within_a_turn: bool = False
+    is_of_one_turn: bool = False  # it also begins anew, as the count of a loop within the step does
 
 
 class HiddenCounters(Followed):
@@ -45,6 +48,12 @@ class HiddenCounters(Followed):
             move = number - plain(self.twins[site])  # a jump has moved the counter itself too
         is_even, was_even = move in (0, history.stride), history.was_even
         history.was_even, history.moves = is_even, history.moves + bool(move)
+        history.is_of_one_turn |= history.moves_within_a_turn and move * history.stride < 0
+        history.moves_within_a_turn |= bool(move) and history.turn == tape.turn
+        history.turn = tape.turn
+        if history.is_of_one_turn:
+            self.twins.pop(site, None)
+            return value
         if move and history.moves <= _MOST_UNCLEAR_MOVES and not is_live(self.twins.get(site)):
             self._unclear_turn = tape.turn
         if site not in self.twins:

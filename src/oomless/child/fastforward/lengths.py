@@ -125,7 +125,7 @@ def _columns(holder: Any, rows: int, depth: int = 3) -> Iterator[Tensor]:
         if 0 < rows <= _MOST_ROWS and {*map(type, holder)} == {str}:
             yield from (torch.tensor(list(map(each, holder)), device="cpu") for each in extents.TOKEN_GUESSES.values())
     elif depth:
-        parts = dict.values(holder) if issubclass(kind, dict) else state.fields(holder).values()
+        parts = dict.values(holder) if issubclass(kind, dict) else (vars(kind) | state.fields(holder)).values()
         parts = holder if kind is tuple else parts
         for part in list(parts)[:64]:
             yield from _columns(part, rows, depth - 1)

@@ -9,6 +9,8 @@ from typing import Any
 
 from oomless.child.fastforward import lockstep, stack
 from oomless.child.fastforward.cursors import MOST_SETTINGS, OVER_NAMES, Cursor, items_left, leaves, turn
+from oomless.child.fastforward.loaders import loaders
+from oomless.child.fastforward.parts import parts
 from oomless.child.fastforward.sources import UNKNOWN_TOTAL
 from oomless.child.fastforward.traced import is_bystander, plain
 from oomless.child.script import syntax, user_code
@@ -29,15 +31,28 @@ class Loop:
         self.package = str(frame.f_globals.get("__name__")).partition(".")[0]
         self.cursor: Cursor | None = None
         self.turns = 0  # that were run
+        self.turns_as_a_part = parts.begin(site)  # that are left
+        self._fetches = loaders.fetches
         self.updates = timeline.position.updates  # at its latest head
         self.is_over_epochs = False
         self.call: list[int] = []  # the lines that led to its latest turn's first use, if a step can be cut off there
         self.reads_a_store = False  # before that
+        self.has_parts = False  # around that use
         self.input_elements = 0  # of that use
         self.input_rises: set[bool] = set()  # whether they have risen or fallen, each time that they changed
         self.inside: tuple[int, object] = (-1, None)  # of a `while`: where its frame was at the last use, and in what
         self.notes: Any = None  # the steering's
         self.token, self.frame_id, self.meetings = object(), id(frame), lockstep.peers.meetings
+
+    @property
+    def is_short(self) -> bool:
+        return self.cursor is not None and (self.cursor.total or UNKNOWN_TOTAL) <= MOST_SETTINGS
+
+    @property
+    def has_steps(self) -> bool:
+        """Of its own: its latest turn has updated weights, or it takes batches from a loader, or the ranks meet."""
+        now = timeline.position.updates, loaders.fetches, lockstep.peers.meetings
+        return now != (self.updates, self._fetches, self.meetings)
 
 
 class Head:
@@ -128,6 +143,11 @@ class Loops:
 
     def _turn(self, running: list[Loop], depth: int, frames: list[FrameType]) -> None:
         loop, updates = running[depth], timeline.position.updates
+        if loop.turns_as_a_part:
+            loop.turns_as_a_part -= 1
+            return
+        running = [each for each in running if not each.turns_as_a_part]
+        depth = running.index(loop)
         loop.turns += 1
         loop.is_over_epochs |= updates > loop.updates + 1
         self._at_head(running, depth, frames)

@@ -39,6 +39,7 @@ class Notes:
     garbage: list[Any] | None = None  # filler for what the steps leave in reference cycles, if they do
     cache_rooms: collections.deque[int] = field(default_factory=lambda: collections.deque(maxlen=8))  # at its heads
     is_near_failure: bool = False
+    was_seen_whole: bool = True  # and did not begin in a skim
     span: int = 0  # the most iterations that a forecast has covered
     launches: int = field(default_factory=driver.launches)  # at the latest head
     turn_launches: int = 0

@@ -25,6 +25,7 @@ from oomless.child.fastforward.loaders import loaders
 from oomless.child.fastforward.loops import Loop, Loops
 from oomless.child.fastforward.moving import move
 from oomless.child.fastforward.notes import Notes, Place
+from oomless.child.fastforward.parts import parts
 from oomless.child.fastforward.paths import Path, is_opaque
 from oomless.child.fastforward.phases import Phases
 from oomless.child.fastforward.planning import Planner
@@ -62,7 +63,7 @@ class Pacer:
         modules.before_each_use.append(self._note_use)
         modules.before_each_step.insert(0, lambda phase: self.fillers.drop_stale())
         draws.longest_rows = longest_rows_in_reach
-        draws.size_of = lambda option: extents.total(extents.of(option)) or (option if type(option) is int else 0)
+        draws.size_of = _size_of
 
     def _note_use(self, frame: FrameType, model: Any, inputs: Sequence[Any]) -> None:
         self._skimmer.at_use(frame, inputs)
@@ -115,9 +116,13 @@ class Pacer:
         self._skimmer.at_head()
         self._carrier.before_snapshot(notes)
         snapshot = recorder.snapshot(running, frames)
-        head = head, self._phases.at(head, snapshot.switches)
+        head = head, self._phases.at(head, snapshot.switches), len(parts)
         arrival = recorder.end_turn(head, running, depth, snapshot, number)
         recorder.repertoire.era += helper_modules.rewrite_those_of(tape.modules)
+        notes.was_seen_whole &= arrival is not None
+        if arrival is not None and arrival.depth > depth > 0 and notes.was_seen_whole:
+            has_steps = loop.has_steps or running[depth - 1].is_short
+            parts.note(loop.site, notes.lookups.position, arrival.runs[-1], has_steps)
         tables.running = [each.notes.lookups for each in running]
         tables.watch(snapshot, recorder.names, recorder.growing)
         is_unclear = hidden_counters.is_unclear_in(number)
@@ -207,6 +212,11 @@ class Pacer:
         place.notes.backwards += round(moved["passes"])
         _count(landing.iterations, round(moved["updates"]), round(moved["passes"]))
         return float(landing.values[meters["clock"]])
+
+
+def _size_of(option: Any) -> int:
+    with contents.left_out():
+        return extents.total(extents.of(option)) or (option if type(option) is int else 0)
 
 
 def _count(iterations: int, updates: int, passes: int) -> None:

@@ -27,6 +27,8 @@ _DRIFTING_RUNS, _STEADY_RUNS = 3, 24  # so many surprises among so many runs
 _DISUSED_TURNS = 32
 _MOST_VARIANTS = 6
 _TOP_RUNS = 3
+_REMEMBERED_STRIDES, _FEWEST_TURNS, _OUTLIER = 64, 2, 4
+_MORE_LAUNCHES = 1.2
 _FEWEST_MISSES = 2
 
 
@@ -79,6 +81,7 @@ class Change:
     formula: str | None = None
     is_joined: bool = False  # a tensor that `cat` made of the one before, or with which such joining begins anew
     axis: int = 0
+    is_replaced: bool = False  # a list, by a longer one with other items
 
     @property
     def stride(self) -> Any:
@@ -89,7 +92,20 @@ class Change:
         return int(self.stride > 0) - int(self.stride < 0)
 
 
-def _formula(name: int, changes: list[Change]) -> str | None:
+class Strides(collections.deque[Any]):
+    """Of one variable along one path."""
+
+    @property
+    def mean(self) -> float | None:
+        """If they differ in no order, as the tokens of a batch do. The largest batch is no sample of the rest."""
+        rises = [later > sooner for sooner, later in itertools.pairwise(self) if later != sooner]
+        if not _FEWEST_TURNS <= sum(rises) <= len(rises) - _FEWEST_TURNS or min(self) <= 0:
+            return None
+        most = _OUTLIER * statistics.median(self)
+        return statistics.fmean(stride for stride in self if stride <= most)
+
+
+def _formula(name: int, changes: list[Change], past: Strides) -> str | None:
     """Return what a path makes of a variable, judged by its runs. None if it is left alone, or shows no rule."""
     last, before = changes[-1], changes[max(len(changes) - 2, 0)]
     was_unknown = len(changes) == 2 and before.formula is None  # it is traced only once it has changed
@@ -101,9 +117,8 @@ def _formula(name: int, changes: list[Change]) -> str | None:
     strides = [change.stride for change in changes if change.direction == last.direction]
     is_smooth = last.kind is Kind.NUMBER and type(last.after) is float  # a curve is followed along its tangent
     is_even = math.isclose(last.stride, before.stride, rel_tol=0.01 if is_smooth else 1e-9)
-    if last.kind is Kind.AXIS and not (
-        last.is_joined or (is_even and not last.axis and all(c.stride >= 0 for c in changes))
-    ):
+    is_new = last.is_replaced or (last.kind is Kind.AXIS and not last.is_joined)
+    if is_new and not (is_even and not last.axis and all(change.stride >= 0 for change in changes)):
         return None
     if is_same and (last.kind is Kind.NUMBER or (last.stride < 0 and last.kind is not Kind.METER)):
         return repr(last.after)
@@ -115,7 +130,8 @@ def _formula(name: int, changes: list[Change]) -> str | None:
         return f"v[{name}] + {statistics.fmean(c.stride for c in changes)!r}" if is_now_and_then else last.formula
     elif last.stride < 0 and not is_even and last.kind is not Kind.METER:
         return last.formula or repr(last.after)
-    stride = last.stride if is_even else statistics.median_low(strides)
+    stride = past.mean or (last.stride if is_even else statistics.median_low(strides))
+    stride = round(stride) if type(last.after) is int and last.kind not in (Kind.LENGTH, Kind.METER) else stride
     return f"v[{name}] + {stride!r}" if stride else None
 
 
@@ -163,7 +179,7 @@ class Run:
     unlikely_sizes: dict[Site, Any]  # that were tested, or come from the clock. They count only if the path drifts.
     draws: dict[int, Callable[[], Any]]  # by variable: a way to draw it again
     sources: frozenset[int]  # of data, that it took from
-    models: list[int]  # that were called
+    models: set[int]  # that were called
     work_bytes: int  # all that was allocated
     kept_blocks: int
     kept_bytes: int
@@ -205,6 +221,8 @@ class Path:
         self.is_of_one_pass = False  # and not only such as change all the time, like the tokens in a batch
         self.work_bytes = self._launches = 0  # the most of any run
         self.rise_bytes = 0  # that its latest run has allocated more than any before
+        self._models: set[int] = set()  # that any run has called
+        self._strides: dict[int, Strides] = collections.defaultdict(lambda: Strides(maxlen=_REMEMBERED_STRIDES))
         self._top_runs = 0  # that have done as much work as that
         self.follows: set[Path | None] = set()
         # No test tells it from another path, as when a loop ends a step after its data. What came before it does.
@@ -246,7 +264,9 @@ class Path:
             _leave_out_returns(run, last, watched)
         self.rise_bytes = max(run.work_bytes - self.work_bytes, 0) if last else 0
         is_larger = run.work_bytes > self.work_bytes * 1.01 and not run.is_data_varied
-        is_surprise = last is not None and (is_larger or run.launches > self._launches * 1.2)
+        launches = [each.launches for each in self.runs][:-1]  # which may go with the data, as in a loop over tokens
+        are_even = not run.is_data_varied or (len(launches) > 1 and min(launches) * _MORE_LAUNCHES >= self._launches)
+        is_surprise = last is not None and (is_larger or (are_even and run.launches > self._launches * _MORE_LAUNCHES))
         if run.work_bytes > self.work_bytes * 1.01:
             self._top_runs = 0
         self._top_runs += run.work_bytes >= self.work_bytes * 0.99
@@ -254,14 +274,16 @@ class Path:
         self._surprises.append(is_surprise)
         self._is_steady_in_a_pass &= not (is_surprise and last is not None and last.loop is run.loop)
         self.is_drifting = sum(self._surprises) >= _DRIFTING_RUNS
-        self.is_settled = last is not None and last.models == run.models and (self.is_drifting or not is_surprise)
+        self.is_settled = last is not None and run.models <= self._models and (self.is_drifting or not is_surprise)
+        self._models |= run.models
         self.is_settled &= not self._may_be_erratic
         self._note_constants(run, last or run, restless)
         self.formulas = {}
         for name in {*run.changes, *(last.changes if last else ())}:
             kind = (run.changes.get(name) or last.changes[name]).kind  # type: ignore[union-attr]
             changes = [each.changes.get(name) or Change(kind, 0, 0, f"v[{name}]") for each in self.runs]
-            if (formula := _formula(name, changes)) is not None and formula != f"v[{name}]":
+            self._strides[name].append(changes[-1].stride)
+            if (formula := _formula(name, changes, self._strides[name])) is not None and formula != f"v[{name}]":
                 self.formulas[name] = formula
             turns = [a.direction != b.direction for a, b in itertools.pairwise(changes)]
             has_only_risen = not changes[-1].axis and all(change.stride >= 0 for change in changes)

@@ -17,6 +17,7 @@ from oomless.child.fastforward import cursors, paths, stack, state
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.containers import card_bytes
 from oomless.child.fastforward.draws import draws
+from oomless.child.fastforward.ends import KINDS, Ends
 from oomless.child.fastforward.growth import Fillers
 from oomless.child.fastforward.hidden import hidden_counters
 from oomless.child.fastforward.identities import Identities
@@ -31,7 +32,6 @@ from oomless.child.fastforward.shelves import ALL
 from oomless.child.fastforward.snapshot import Globals, Snapshot
 from oomless.child.fastforward.sources import Source
 from oomless.child.fastforward.state import Kind, Reading
-from oomless.child.fastforward.tables import WatchedList
 from oomless.child.fastforward.traced import Test, TracedInt, is_bystander, plain, tape, traced
 from oomless.child.fastforward.trims import trims
 from oomless.child.script import syntax, user_code
@@ -52,7 +52,7 @@ class _Turn:
     loops: list[object]
     values: Values
     limits: dict[int, int]  # of each length or count that has one
-    fronts: dict[int, int]  # the id of each list's first item
+    ends: dict[int, Ends]  # of each list
     lengths: dict[int, int]  # the variable that each container's is, by its id
     launches: int
     work_bytes: int
@@ -70,8 +70,8 @@ def _gradients() -> list[Tensor]:
     return list({id(w): w.grad for w in weights if w.is_leaf and w.grad is not None and w.is_cuda}.values())
 
 
-def _front(container: Any) -> int | None:
-    return id(next(iter(container), None)) if type(container) in (list, WatchedList, collections.deque) else None
+def _ends(snapshot: Snapshot) -> dict[int, Ends]:
+    return {name: Ends.of(each.subject) for name, each in snapshot.readings.items() if type(each.subject) in KINDS}
 
 
 def _drives(iterator: int, running: list[Loop]) -> bool:
@@ -97,7 +97,7 @@ class Recorder:
         self.banks: set[int] = set()  # the full ones, from which each new item drives the oldest
         self.rings = Rings()
         self.kept_bytes = 0  # on the card at the latest head, without gradients
-        self.models: list[int] = []  # called in this turn
+        self.models: set[int] = set()  # called in this turn
         self._identities = Identities()
         self._latest: Values = {}  # of all that was ever read
         self._in_reach: set[int] = set()  # at the latest head
@@ -122,7 +122,7 @@ class Recorder:
 
     def note_model(self, model: Any) -> None:
         if len(self.models) < _MOST_MODELS:
-            self.models.append(self._identities.of(model))
+            self.models.add(self._identities.of(model))
 
     def snapshot(self, running: list[Loop], frames: list[FrameType]) -> Snapshot:
         in_use = [loop.cursor for loop in running if loop.cursor]
@@ -166,8 +166,8 @@ class Recorder:
     def end_turn(self, head: Hashable, running: list[Loop], depth: int, snapshot: Snapshot, number: int) -> Path | None:
         """Return the path that has led here, in the tape's turn of this number."""
         turn, path, found = self._turn, None, self._find_variables(snapshot)
-        self.rings.note(snapshot)
         if turn is not None:
+            self.rings.note(turn.ends, _ends(snapshot))
             launches, work_bytes = driver.launches() - turn.launches, _work_bytes() - turn.work_bytes
             seconds = launches * _LAUNCH_SECONDS + work_bytes / _BYTES_PER_SECOND
             snapshot.readings[self.meters["clock"]].value = clock.now(round(max(seconds, _LEAST_SECONDS), 3))
@@ -237,7 +237,7 @@ class Recorder:
         """At the turn's start, of the joined tensors, and the growing lists that hold memory on the card."""
         lists = (
             (name, snapshot.readings[name].subject)
-            for name in self.growing & turn.fronts.keys() & snapshot.readings.keys()
+            for name in self.growing & turn.ends.keys() & snapshot.readings.keys()
         )
         names = self.joined.union(name for name, items in lists if any(map(card_bytes, itertools.islice(items, 1))))
         return {name: turn.values[name] for name in names & turn.values.keys()}
@@ -276,14 +276,17 @@ class Recorder:
                 before = turn.values[alias] if after != turn.values[alias] else None
             if formula is not None and not paths.names_in(formula) <= turn.values.keys() | draws.values.keys():
                 formula = None
-            if name in turn.fronts and after == before and _front(reading.subject) != turn.fronts[name]:
+            ends = turn.ends.get(name) if name in turn.values and type(reading.subject) in KINDS else None
+            has_new_front = ends is not None and Ends.of(reading.subject).first != ends.first
+            if has_new_front and after == before:
                 self.banks.add(name)
             if formula == f"v[{name}]" or (reading.kind is not Kind.NUMBER and after == before):
                 continue
-            if name in turn.fronts and 0 < after < before and syntax.is_named(self.names.keys(name)[-1:]):
-                self.emptied[name] = _front(reading.subject) != turn.fronts[name]
+            if ends is not None and 0 < after < before and syntax.is_named(self.names.keys(name)[-1:]):
+                self.emptied[name] = has_new_front
             is_joined = (reading.axis, before, after) in self._joins or (name in self.joined and after < before)
             changes[name] = Change(reading.kind, before, after, formula, is_joined, reading.axis)
+            changes[name].is_replaced = ends is not None and not ends.has_grown_to(reading.subject)
         self.joined.update(name for name, change in changes.items() if change.is_joined and not change.axis)
         return changes
 
@@ -325,13 +328,13 @@ class Recorder:
                 limits[name] = reading.most
         clock.set(values[self.meters["clock"]], f"v[{self.meters['clock']}]")
         clock.readers.update(loop.package for loop in running)
-        self.models, self._joins = [], set()
+        self.models, self._joins = set(), set()
         self._turn = _Turn(
             head=head,
             loops=[loop.token for loop in running],
             values=values,
             limits=limits,
-            fronts={name: front for name in values if (front := _front(snapshot.readings[name].subject))},
+            ends=_ends(snapshot),
             lengths={
                 id(each.subject): name for name in values if (each := snapshot.readings[name]).kind is Kind.LENGTH
             },

@@ -4,17 +4,20 @@ The forecast stands in for the rest of each step. One whose inputs are larger th
 """
 
 import inspect
+import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from types import FrameType
+from typing import Any
 
 from torch import Tensor
 
 from oomless.child.fastforward import extents, stack, state
+from oomless.child.fastforward.cursors import items_left
 from oomless.child.fastforward.extents import Extent
 from oomless.child.fastforward.forecast import Landing
-from oomless.child.fastforward.loops import Loop, frames_from
+from oomless.child.fastforward.loops import Head, Loop, frames_from
 from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Values
 from oomless.child.fastforward.proportions import are_alike
@@ -40,6 +43,20 @@ def call_from(loop: Loop, frame: FrameType | None) -> list[int]:
     return []
 
 
+def turns_within(loop: Loop, frame: FrameType) -> int:
+    """Return how often its parts will come to this use from now on. 0 if that is not known."""
+    if not loop.has_parts:
+        return 1
+    frames = itertools.dropwhile(lambda each: id(each) != loop.frame_id, frames_from(frame))
+    around = [(each, statement) for each in frames for statement in stack.loops_around(each)]
+    inner = around[[statement for _, statement in around].index(loop.statement) + 1 :]
+    iterators: Iterator[Any] = (it.slot is not None and stack.read(each, it.slot) for each, it in inner)
+    lefts = (
+        each.loop.cursor.left if isinstance(each, Head) and each.loop.cursor else items_left(each) for each in iterators
+    )
+    return math.prod(0 if left is None else left + 1 for left in lefts)
+
+
 class Skim:
     def __init__(
         self, recorder: Recorder, running: list[Loop], place: Place, turns: Iterator[Values], most: int, largest: Extent
@@ -49,7 +66,7 @@ class Skim:
         self._place = replace(place, snapshot=Snapshot(recorder.names, set(), {}))
         self.loop, is_within = place.loop, place.loop.cursor is None
         self.most, self.begun, self.cuts = most - is_within, 0, 0  # steps
-        self.has_micro_batches = place.notes.turn_heads > 1  # each a turn of an inner loop
+        self.has_micro_batches = place.notes.turn_heads > 1 or place.loop.has_parts  # each a turn of an inner loop
         self.input_shapes: set[Hashable] = set()
         self._micro_cuts = 0
         self._values = next(turns, place.values) if is_within else place.values  # after the steps that were cut off
@@ -89,12 +106,15 @@ class Skim:
 
     def cuts_off(self, frame: FrameType, inputs: Sequence[Tensor]) -> bool:
         """At a use of the card. Return whether the rest of the step can be left out, and if so stand in for it."""
-        elements = sum(each.numel() for each in inputs)
-        if call_from(self.loop, frame) != self.loop.call or self._is_largest(inputs) or self._may_keep_more(elements):
+        if call_from(self.loop, frame) != self.loop.call or not (turns := turns_within(self.loop, frame)):
+            return False
+        elements = sum(each.numel() for each in inputs) * turns
+        if self._is_largest(inputs, turns) or self._may_keep_more(elements):
             return False
         if (following := self._following or next(self._turns, None)) is None or self._would_clear_up(following):
             return False
-        self._following, self._micro_cuts, self._elements = following, self._micro_cuts + 1, self._elements + elements
+        self._elements += 0 if self.loop.has_parts and self._micro_cuts else elements
+        self._following, self._micro_cuts = following, self._micro_cuts + 1
         self._move_counters(following)
         return True
 
@@ -102,14 +122,16 @@ class Skim:
         self._values, self._following = self._following or self._values, None
         self.cuts, self._micro_cuts = self.cuts + 1, 0
 
-    def _is_largest(self, inputs: Sequence[Tensor]) -> bool:
+    def _is_largest(self, inputs: Sequence[Tensor], turns: int) -> bool:
         batches = [source.data.latest for source in self._sources]
-        shapes = tuple(each.shape for each in inputs if not each.is_nested)
+        shapes = turns, *(each.shape for each in inputs if not each.is_nested)
         if (sizes := (shapes, *(tuple(each.values()) for each in batches))) in self._known:
             return False
         self._known.add(sizes)
         self.input_shapes.add(shapes)
-        parts = enumerate([extents.of(inputs), *(each if extents.has_arrays(each) else {} for each in batches)])
+        parts = enumerate(
+            [extents.of((turns, inputs)), *(each if extents.has_arrays(each) else {} for each in batches)]
+        )
         extent = {((at, key[0]), key[1]): size for at, each in parts for key, size in each.items()}
         if is_largest := any(size > self._largest.get(key, -1) * _LARGER for key, size in extent.items()):
             self._largest.update({key: size for key, size in extent.items() if size > self._largest.get(key, -1)})
@@ -120,7 +142,7 @@ class Skim:
         held, notes = self._place.held, self._place.notes
         if held and (elements - self._light_elements) * held.batches > held.risky_elements:
             return True
-        if notes.leak is None or self.has_micro_batches:
+        if notes.leak is None or notes.turn_heads > 1 or self._micro_cuts:
             return False
         if elements not in self._is_covered:
             self._is_covered[elements] = notes.proportion.covers(elements)

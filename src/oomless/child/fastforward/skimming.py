@@ -16,7 +16,7 @@ from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.planning import Planner
 from oomless.child.fastforward.recorder import Recorder
-from oomless.child.fastforward.skim import Skim, call_from
+from oomless.child.fastforward.skim import Skim, call_from, turns_within
 from oomless.child.fastforward.sources import LEAST_READING_SECONDS, READING_SECONDS, effort_seconds
 from oomless.child.fastforward.stores import stores
 from oomless.child.fastforward.traced import Cut
@@ -66,10 +66,12 @@ class Skimmer:
         return self._skim is not None and self._skim.has_begun
 
     def note_real_use(self, running: list[Loop], frame: FrameType, inputs: Sequence[Tensor]) -> None:
-        for loop in running:
+        for at, loop in enumerate(running, 1):
             if (reads := self._reads.pop((loop.frame_id, loop.statement.offset), None)) is not None:
-                loop.reads_a_store, loop.call = stores.reads > reads, call_from(loop, frame)
-                elements = sum(each.numel() for each in inputs)
+                loop.has_parts = any(inner.turns_as_a_part for inner in running[at:])
+                turns = turns_within(loop, frame)  # a cut hides the length of a part that does not tell it
+                loop.reads_a_store, loop.call = stores.reads > reads, call_from(loop, frame) if turns else []
+                elements = sum(each.numel() for each in inputs) * (turns or 1)
                 if loop.input_elements not in (0, elements):
                     loop.input_rises.add(elements > loop.input_elements)
                 loop.input_elements = elements

@@ -61,6 +61,7 @@ class Data:
         self.seconds_left = READING_SECONDS
         self.latest: Extent = {}
         self.largest: Extent = {}
+        self.largest_items: set[int] = set()  # the ids of stored ones
         self._run: dict[Hashable, Extent] = {}  # the largest that were run, in each phase of the run
 
     def note(self, extent: Extent) -> None:
@@ -189,6 +190,7 @@ class Stream(Source):
         self.is_stand_in = False  # the latest item
         self._unforeseen = -1  # the position of one that is not. Reading goes on once that has been run.
         self._items, self._keeps_all = items, keeps_all
+        self._has_come_before = keeps_all and 2 * data.taken > self.total
         self._read = 0
         self._kept: dict[int, tuple[Any, Extent]] = {}
         self._usual: tuple[Any, Extent] = None, {}
@@ -243,6 +245,7 @@ class Stream(Source):
                 self._read_ahead(end, maxima)
         if self.total == UNKNOWN_TOTAL and self._data.is_sampled and first > _LONGEST_STREAM:
             self.total = self._data.total = first + 2
+        self._data.largest_items.update(id(self._kept[at][0]) for at in maxima.positions if self._keeps_all)
         stops = maxima.positions | ({self._read} if self._error else set())
         return stops | ({self._unforeseen} if self._unforeseen >= first else set())
 
@@ -271,7 +274,10 @@ class Stream(Source):
                 else:
                     self._error = error
                 break
-            extent = self.measure(item)
+            # The contents of stored items take most of the time, and an earlier pass has found the largest.
+            is_known = late_seconds > 0 and self._has_come_before and id(item) not in self._data.largest_items
+            with contents.left_out() if is_known else contextlib.nullcontext():
+                extent = self.measure(item)
             self._data.note(extent)
             self._note_elements(self._read, extent)
             self._data.rows_read += _rows_in(extent)
@@ -280,7 +286,7 @@ class Stream(Source):
                 self._of_each_size[size] = copy.copy(item), extent
             last.append((self._read, (item, extent)))
             if maxima.add(self._read, extent) or self._keeps_all:
-                stops = maxima.positions
+                stops = set() if self._keeps_all else maxima.positions
                 self._kept = self._kept if self._keeps_all else {at: k for at, k in self._kept.items() if at in stops}
                 self._kept[self._read] = item, extent
             if not (survey.has_moved or self.is_foreseen(self._read + 1, item)):
