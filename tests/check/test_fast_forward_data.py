@@ -410,6 +410,20 @@ def test_long_row_that_only_a_late_epoch_would_draw_is_made_and_run(project):
     assert project.rehearse(SETUP, script).failure
 
 
+@pytest.mark.parametrize("order", ["random.shuffle(rows)", "rows.sort(key=len)"])
+def test_row_that_is_longer_than_the_one_before_is_no_list_that_grows(project, order):
+    script = f"""
+        random.seed(0)
+        rows = [[1] * random.randint(8, 200) for _ in range(300)]
+        for _ in range(300):
+            {order}
+            for row in rows:
+                step(len(row))
+        assert max(map(len, rows)) <= 200
+    """
+    assert not project.rehearse(SETUP, script).fits().notes("Less was skipped")
+
+
 @pytest.mark.parametrize(
     ("change", "test"),
     [

@@ -51,7 +51,7 @@ class Carrier:
     def __init__(self, recorder: Recorder, fillers: growth.Fillers) -> None:
         self._recorder, self._fillers = recorder, fillers
         self.debt: Debt | None = None
-        self.carried_bytes = 0
+        self.carried_bytes = self._highest_bytes = 0
         self.has_renewed = False  # a bank, at this head
         self._jump: tuple[Path | None, int] = None, 0  # at the head before: its path, and its length
         self._meter = timeline.new_meter()
@@ -239,7 +239,9 @@ class Carrier:
             self._fillers.add(int(gap_bytes), 0, debt.leak, shared)
         self.carried_bytes += int(size_bytes * share)
         debt.leak.restart()
-        draws.repeat_heaviest()
+        if (level_bytes := allocator.level().allocated_bytes) > self._highest_bytes:
+            self._highest_bytes = level_bytes
+            draws.repeat_heaviest()
         now = snapshot.readings[self._recorder.meters["clock"]]
         self._recorder.read_meters(snapshot)
         snapshot.readings[self._recorder.meters["clock"]] = now

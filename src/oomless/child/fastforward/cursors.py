@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import itertools
 import math
 import operator
@@ -17,8 +18,9 @@ from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.loaders import Batches, loaders
 from oomless.child.fastforward.numbering import Line
 from oomless.child.fastforward.scalars import scalars
-from oomless.child.fastforward.sources import Data, Stream
+from oomless.child.fastforward.sources import Data
 from oomless.child.fastforward.state import Followed
+from oomless.child.fastforward.streams import Stored, Stream
 from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.tables import tables
 from oomless.child.fastforward.traced import TracedInt, is_bystander, is_live, plain
@@ -85,8 +87,11 @@ class Cursor(Followed):
         has_loader = any(type(leaf) in (Batches, Cursor) for leaf in bottom)
         self._lists: list[Any] = [leaf for leaf in bottom if has_loader and type(leaf) is state.COUNTDOWNS[1]]
         if not counts and not has_loader:
-            is_stored = self._left is not None and type(items) is not map
-            self._stream = Stream(_data[site], items, self._total, keeps_all=is_stored)
+            if self._left is None or type(items) is map:
+                self._stream = Stream(_data[site], items, self._total)
+            else:
+                holders = {id(each) for each in gc.get_referents(*bottom) if isinstance(each, (list, dict))}
+                self._stream = Stored(_data[site], items, self._total, holders)
             self._stream.begin_at(position)
             self._stream.measure = _Measure(self._lines, self._stream.data)
             self._stream.is_foreseen = functools.partial(_is_foreseen, self._lines)

@@ -64,13 +64,14 @@ class Draws:
         self.values: dict[int, Any] = {}  # drawn in this turn, by variable
         self._forced: dict[Site, Iterator[Any]] = {}  # in this turn
         self._traced = 0  # in this turn
+        self.has_forced = False  # the same
         self._draws: dict[Site, _Draw] = {}
         self._left_alone, self._traces_choices = 0, False
 
     def begin_turn(self, traces_choices: bool) -> None:
         """A choice is traced only where it may pick a loader, since a forecast then has to draw it for each step."""
         self._traces_choices = traces_choices
-        self.values, self._forced, self._traced = {}, {}, 0
+        self.values, self._forced, self._traced, self.has_forced = {}, {}, 0, False
 
     @contextlib.contextmanager
     def left_alone(self) -> Iterator[None]:
@@ -129,6 +130,7 @@ class Draws:
             self._forced[site] = iter(
                 [min(max(each, min(draw.extremes)), max(draw.extremes)) for each in forced] * _MOST_FORCED
             )
+            self.has_forced |= bool(forced)
             del draw.waiting[:1]
         return draw, next(self._forced[site], value) if draw.sampled_for == arguments else value
 

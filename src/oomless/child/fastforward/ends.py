@@ -27,6 +27,8 @@ class Ends(NamedTuple):
         now = Ends.of(items)
         if now.whole == self.whole or not 0 < self.length < now.length:
             return True
+        if type(next(iter(items))) is int:  # all ones are the same object
+            return False
         own = collections.deque if type(items) is collections.deque else list
         first, last = (id(own.__getitem__(items, at)) for at in (-self.length, self.length - 1))
         return (self.first, self.last) in ((now.first, last), (first, now.last))

@@ -19,8 +19,9 @@ from oomless.child.device import ram
 from oomless.child.fastforward import extents, lengths, sources, workers
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.extents import Extent, Maxima
-from oomless.child.fastforward.sources import Data, Source, Stream
+from oomless.child.fastforward.sources import Data, Source
 from oomless.child.fastforward.state import Followed, SpareKey, attributes
+from oomless.child.fastforward.streams import Stream
 from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.traced import plain, tape
 from oomless.child.process import representatives

@@ -1,5 +1,6 @@
 """At the head of a loop: end one turn, jump as far as is planned, and begin the next."""
 
+import copy
 import gc
 import math
 import time
@@ -193,6 +194,9 @@ class Pacer:
             if reading.kind is Kind.LENGTH and name in self._recorder.growing and round(after) != before:
                 period = max(math.ceil((after - before) / landing.iterations), 1)
                 period = getattr(place.arrival.runs[-1].changes.get(name), "stride", period)
+                if name in self._recorder.replaced and reading.place:  # it may be a row of the data
+                    reading.subject = copy.copy(reading.subject)
+                    reading.place.write(reading.subject)
                 repeats[name] = (
                     containers.resize(reading.subject, round(after), max(period, 1), shares),
                     round(after) - before,

@@ -27,7 +27,7 @@ _DRIFTING_RUNS, _STEADY_RUNS = 3, 24  # so many surprises among so many runs
 _DISUSED_TURNS = 32
 _MOST_VARIANTS = 6
 _TOP_RUNS = 3
-_REMEMBERED_STRIDES, _FEWEST_TURNS, _OUTLIER = 64, 2, 4
+_REMEMBERED_STRIDES, _FEWEST_TURNS = 64, 2
 _MORE_LAUNCHES = 1.2
 _FEWEST_MISSES = 2
 
@@ -97,12 +97,11 @@ class Strides(collections.deque[Any]):
 
     @property
     def mean(self) -> float | None:
-        """If they differ in no order, as the tokens of a batch do. The largest batch is no sample of the rest."""
+        """If they differ in no order, as the tokens of a batch do."""
         rises = [later > sooner for sooner, later in itertools.pairwise(self) if later != sooner]
         if not _FEWEST_TURNS <= sum(rises) <= len(rises) - _FEWEST_TURNS or min(self) <= 0:
             return None
-        most = _OUTLIER * statistics.median(self)
-        return statistics.fmean(stride for stride in self if stride <= most)
+        return statistics.fmean(self)
 
 
 def _formula(name: int, changes: list[Change], past: Strides) -> str | None:
@@ -117,7 +116,8 @@ def _formula(name: int, changes: list[Change], past: Strides) -> str | None:
     strides = [change.stride for change in changes if change.direction == last.direction]
     is_smooth = last.kind is Kind.NUMBER and type(last.after) is float  # a curve is followed along its tangent
     is_even = math.isclose(last.stride, before.stride, rel_tol=0.01 if is_smooth else 1e-9)
-    is_new = last.is_replaced or (last.kind is Kind.AXIS and not last.is_joined)
+    is_replaced = last.stride >= 0 and any(change.is_replaced for change in changes)
+    is_new = is_replaced or (last.kind is Kind.AXIS and not last.is_joined)
     if is_new and not (is_even and not last.axis and all(change.stride >= 0 for change in changes)):
         return None
     if is_same and (last.kind is Kind.NUMBER or (last.stride < 0 and last.kind is not Kind.METER)):
@@ -185,6 +185,7 @@ class Run:
     kept_bytes: int
     launches: int
     is_data_varied: bool
+    is_picked: bool  # for the size of its batch or a draw, so that it is no sample of the others
     level: Level  # at its end
     returned: Values = field(default_factory=dict)  # the variables that have come back, as they were before
 
@@ -282,13 +283,14 @@ class Path:
         for name in {*run.changes, *(last.changes if last else ())}:
             kind = (run.changes.get(name) or last.changes[name]).kind  # type: ignore[union-attr]
             changes = [each.changes.get(name) or Change(kind, 0, 0, f"v[{name}]") for each in self.runs]
-            self._strides[name].append(changes[-1].stride)
+            self._strides[name] += [] if run.is_picked else [changes[-1].stride]
             if (formula := _formula(name, changes, self._strides[name])) is not None and formula != f"v[{name}]":
                 self.formulas[name] = formula
             turns = [a.direction != b.direction for a, b in itertools.pairwise(changes)]
             has_only_risen = not changes[-1].axis and all(change.stride >= 0 for change in changes)
             may_grow = kind is Kind.AXIS and changes[-1].stride > 0 and (changes[-1].is_joined or has_only_risen)
-            if (may_grow or kind is Kind.LENGTH or name in watched) and turns and turns[-1] and sum(turns) < 3:
+            may_grow |= kind is Kind.LENGTH and not any(change.is_replaced for change in changes)
+            if (may_grow or name in watched) and turns and turns[-1] and sum(turns) < 3:
                 self.is_settled = False
             if kind in (Kind.AXIS, Kind.LENGTH) and _is_multiplied(changes):
                 self.is_settled = False

@@ -95,6 +95,7 @@ class Recorder:
         self.growing: set[int] = set()
         self.emptied: dict[int, bool] = {}  # the lists that steps take items from, and whether at the front
         self.banks: set[int] = set()  # the full ones, from which each new item drives the oldest
+        self.replaced: set[int] = set()  # the lists in whose place a longer one with other items has come
         self.rings = Rings()
         self.kept_bytes = 0  # on the card at the latest head, without gradients
         self.models: set[int] = set()  # called in this turn
@@ -229,6 +230,7 @@ class Recorder:
             kept_bytes=self.kept_bytes - turn.kept_bytes,
             launches=launches,
             level=allocator.level(),
+            is_picked=draws.has_forced or any(isinstance(each, Source) and each.is_probing for _, each in sources),
             is_data_varied=any(isinstance(each, Source) and each.data.is_varied for _, each in sources)
             or any(loop.reads_a_store and loop.input_rises for loop in running),
         )
@@ -287,6 +289,7 @@ class Recorder:
             is_joined = (reading.axis, before, after) in self._joins or (name in self.joined and after < before)
             changes[name] = Change(reading.kind, before, after, formula, is_joined, reading.axis)
             changes[name].is_replaced = ends is not None and not ends.has_grown_to(reading.subject)
+        self.replaced.update(name for name, change in changes.items() if change.is_replaced)
         self.joined.update(name for name, change in changes.items() if change.is_joined and not change.axis)
         return changes
 
