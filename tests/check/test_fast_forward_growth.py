@@ -400,3 +400,14 @@ def test_small_and_large_blocks_that_steps_keep_both_count(project):
                 labels.append(torch.ones(4).cuda())
     """
     assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx((375 + 10) << 20, rel=0.02)
+
+
+def test_blocks_of_drawn_sizes_are_not_taken_to_leave_gaps(project):
+    script = """
+        random.seed(0)
+        kept = []
+        for _ in range(500):
+            step(length := random.choice([32, 64, 128, 256, 1024]))
+            kept.append(torch.empty(length, 1024, device="cuda"))
+    """
+    project.rehearse(SETUP, script).fits()

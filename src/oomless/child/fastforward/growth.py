@@ -18,7 +18,7 @@ from oomless.child.tracking.tracker import allocator, inventory
 _MATERIAL_SHARE = 0.005  # of the card
 _LEAST_SHRINKING = 0.98
 _SNAPSHOTS = 4
-_SEGMENTS = 5
+_SEGMENTS, _UNEVEN_SEGMENTS = 5, 20
 
 
 def material_bytes() -> float:
@@ -40,7 +40,7 @@ class Leak:
         self._spread = 1.0
         self._snapshots: list[dict[int, int]] = []
         self._observed = 0  # steps, since the first of those
-        self._segments: list[tuple[int, int]] = []  # the number of blocks and the reserved bytes, when those rose
+        self._segments: list[tuple[int, int]] = []  # the allocated and the reserved bytes, when those rose
 
     @property
     def is_measured(self) -> bool:
@@ -49,7 +49,7 @@ class Leak:
     def observe(self, work_bytes: int) -> None:
         level = allocator.level()
         if not self._segments or level.reserved_bytes > self._segments[-1][1]:
-            self._segments.append((level.blocks, level.reserved_bytes))
+            self._segments.append((level.allocated_bytes, level.reserved_bytes))
         if self.blocks:
             return
         if self._snapshots and level.blocks < len(self._snapshots[0]):  # a bank was emptied
@@ -78,17 +78,20 @@ class Leak:
 
     @property
     def has_shown_its_gaps(self) -> bool:
-        return len(self._segments) > _SEGMENTS
+        """Blocks of varied size fill segments of several sizes, of which the largest has to be a small share."""
+        rises = [now[1] - then[1] for then, now in itertools.pairwise(self._segments[1:])]
+        is_enough = len(set(rises)) <= 1 or sum(rises) >= _UNEVEN_SEGMENTS * sorted(rises)[-2]
+        return len(self._segments) > _SEGMENTS and is_enough
 
     @property
     def spread(self) -> float:
         """Kept blocks may leave gaps between them, so that the card fills this much faster than their sizes say."""
-        if not self.has_shown_its_gaps or not self.blocks:
+        if len(self._segments) <= _SEGMENTS or not self.blocks:
             return self._spread
         rises = [(now[0] - then[0], now[1] - then[1]) for then, now in itertools.pairwise(self._segments[1:])]
         rises.remove(max(rises, key=lambda rise: rise[1] / max(rise[0], 1)))  # it may be a larger step's
-        blocks, reserved_bytes = map(sum, zip(*rises, strict=True))
-        spread = reserved_bytes / max(blocks, 1) / self.block_bytes
+        allocated_bytes, reserved_bytes = map(sum, zip(*rises, strict=True))
+        spread = reserved_bytes / max(allocated_bytes, 1)
         return min(spread, 2.0) if spread > 1.04 else 1.0
 
     def restart(self) -> None:
