@@ -168,7 +168,6 @@ def test_size_that_rises_now_and_then_in_a_table_reaches_its_last_value(project,
 @pytest.mark.parametrize(
     ("start", "rise", "size"),
     [
-        ("size = numpy.int64(16)", "size += 3000", "size"),
         ("size = numpy.array([16, 16])", "size = size + 3000", "size[1]"),
         ("size = numpy.array([1, 1])", "size = size * 2 if number < 17_000 else size * 0 + 1", "size[1]"),
         ("size = range(16)", "size = range(len(size) + 3000)", "len(size)"),
@@ -192,13 +191,16 @@ def test_size_that_rises_where_no_jump_moves_it_reaches_its_largest_value(projec
     assert project.rehearse(SETUP, script).failure
 
 
-def test_size_that_rises_now_and_then_in_a_variable_is_skipped_through(project):
-    script = """
-        size = 16
+@pytest.mark.parametrize("start", ["16", "numpy.int32(16)", "numpy.float64(16)"])
+def test_size_that_rises_now_and_then_in_a_variable_is_skipped_through(project, start):
+    script = f"""
+        import numpy
+        size = {start}
         for number in range(3_000_000):
             if number % 1000 == 999:
                 size += 4
-            step(size)
+            step(int(size))
+        assert size == 12_016 and getattr(size, "dtype", None) == getattr({start}, "dtype", None)
     """
     assert project.rehearse(SETUP, script).fits().report["steps_run"] < 60
 

@@ -75,7 +75,7 @@ class Carrier:
         (path, count), self._jump = self._jump, (None, 0)
         self.has_renewed = arrival is not None and arrival is path and self.renew_banks(arrival, snapshot, count)
         elements = latest_elements(running[depth], arrival, snapshot)
-        if elements is None or notes.turn_heads > 1 or self.debt is not None or draws.has_forced:
+        if elements is None or notes.turn_heads > 1 or self.debt is not None:
             notes.proportion.sizes.clear()
         else:
             blocks = snapshot.readings[self._recorder.meters["blocks"]].value

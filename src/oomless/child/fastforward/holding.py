@@ -45,7 +45,7 @@ class Cycles:
             self._rises += [(more_blocks, level.requested_bytes - earlier.requested_bytes, elements)] * is_next
             return
         piled = earlier.blocks - self._trough
-        if is_next and len(self._rises) >= _FEWEST_STEPS and -more_blocks > piled / 2:
+        if is_next and len(self._rises) >= _FEWEST_STEPS and -more_blocks > piled / 2 > 0:
             blocks, size_bytes, elements = map(sum, zip(*self._rises, strict=True))
             # A run of twice the length holds a whole cycle, wherever that begins.
             batches = 2 * (math.ceil(piled * len(self._rises) / blocks) + 1)

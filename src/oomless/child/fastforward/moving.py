@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import math
 import operator
+import sys
 from typing import Any
 
 import torch
@@ -15,10 +16,17 @@ from oomless.child.fastforward.traced import plain
 from oomless.child.tracking.tracker import allocator
 
 
+def _boxed(number: Any, like: Any) -> Any:
+    """Return it as a scalar of NumPy's, of that type if it fits."""
+    scalar = sys.modules["numpy"].asarray(number)[()]
+    return scalar.astype(like.dtype) if scalar.astype(like.dtype) == scalar else scalar
+
+
 def move(reading: Reading, value: Any) -> None:
     whole = round(value) if math.isfinite(value) else value
     if reading.kind is Kind.NUMBER and reading.place is not None:
-        reading.place.write(whole if isinstance(reading.value, int) and abs(whole - value) < 1e-6 else value)
+        number = whole if isinstance(reading.value, int) and abs(whole - value) < 1e-6 else value
+        reading.place.write(number if reading.subject is None else _boxed(number, reading.subject))
     elif reading.kind is Kind.SCALAR:
         with torch.inference_mode(reading.subject.is_inference()):
             reading.subject.fill_(value if reading.subject.is_floating_point() else whole)

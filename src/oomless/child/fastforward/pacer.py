@@ -122,8 +122,8 @@ class Pacer:
         recorder.repertoire.era += helper_modules.rewrite_those_of(tape.modules)
         notes.was_seen_whole &= arrival is not None
         if arrival is not None and arrival.depth > depth > 0 and notes.was_seen_whole:
-            has_steps = loop.has_steps or running[depth - 1].is_short
-            parts.note(loop.site, notes.lookups.position, arrival.runs[-1], has_steps)
+            may_be_a_part = not (loop.has_steps or all(outer.is_short for outer in running[:depth]))
+            parts.note(loop.site, notes.lookups.position, arrival.runs[-1], may_be_a_part)
         tables.running = [each.notes.lookups for each in running]
         tables.watch(snapshot, recorder.names, recorder.growing)
         is_unclear = hidden_counters.is_unclear_in(number)

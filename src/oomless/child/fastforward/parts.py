@@ -21,13 +21,13 @@ class _Passes:
     lengths: set[int] = field(default_factory=set)  # in turns, of the short ones
     turns: int = 0  # of the latest, so far
     most_turns: int = 0  # of a short one
-    has_steps: bool = False
+    may_be_a_part: bool = True
     counters: dict[int, Any] = field(default_factory=dict)  # that it moves and tests, each with its latest value
     restarting: set[int] = field(default_factory=set)  # those that begin anew. Any other has to be followed exactly.
 
     @property
     def is_a_part(self) -> bool:
-        return len(self.lengths) >= _FEWEST_LENGTHS and not self.has_steps and self.counters.keys() <= self.restarting
+        return len(self.lengths) >= _FEWEST_LENGTHS and self.may_be_a_part and self.counters.keys() <= self.restarting
 
 
 class Parts:
@@ -47,11 +47,11 @@ class Parts:
             self._found.setdefault(site, passes.most_turns)
         return self._found.get(site, 0)
 
-    def note(self, site: Hashable, turns: int, run: Run, has_steps: bool) -> None:
-        """Of a turn that was run. A loop with steps of its own is no part of one."""
+    def note(self, site: Hashable, turns: int, run: Run, may_be_a_part: bool) -> None:
+        """Of a turn that was run."""
         passes = self._passes[site]
         passes.turns, passes.most_turns = turns, _MOST_LAUNCHES // max(run.launches, _LEAST_TURN_LAUNCHES)
-        passes.has_steps |= has_steps
+        passes.may_be_a_part &= may_be_a_part
         for name in run.changes.keys() & {name for test in run.tests for name in names_in(test.formula)}:
             if (change := run.changes[name]).stride:
                 if (change.before - passes.counters.get(name, change.before)) * change.stride < 0:

@@ -317,6 +317,7 @@ class Recorder:
         for name, value in values.items():
             reading, number = snapshot.readings[name], traced(value, f"v[{name}]")
             if reading.kind is Kind.NUMBER and reading.place is not None:
+                number.box = reading.subject
                 reading.place.write(number)
             elif reading.kind is Kind.SCALAR and (
                 type(value) is int or reading.subject.is_cuda

@@ -42,7 +42,7 @@ from oomless.child.fastforward.state import (
     range_of_keys,
     slots_of,
 )
-from oomless.child.fastforward.traced import NUMBERS, is_bystander, plain
+from oomless.child.fastforward.traced import NUMBERS, is_bystander, plain, unboxed
 from oomless.child.script import syntax, user_code
 
 _MOST_ITEMS = 64  # of a list that is looked into; a longer one is data
@@ -100,8 +100,10 @@ class Snapshot:
             label = key if type(key) is str or type(key) is int else id(key)
             if is_named := type(key) is str and syntax.is_named([key]):
                 self.switches[self._names.of(name, label)] = switch_of(value)
-            if kind in _NUMBERS:
-                self.readings[self._names.of(name, label)] = Reading(Kind.NUMBER, value, Place(holder, key, at))
+            if kind in _NUMBERS or (is_named and type(unboxed(value)) in _NUMBERS):
+                box = getattr(value, "box", None) if kind in _NUMBERS else value
+                reading = Reading(Kind.NUMBER, unboxed(value), Place(holder, key, at), box)
+                self.readings[self._names.of(name, label)] = reading
             elif kind not in _ATOMS:
                 if id(value) not in self._seen:
                     self._waiting.append((self._names.of(name, label), value, Place(holder, key, at), depth))

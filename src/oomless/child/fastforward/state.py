@@ -96,7 +96,7 @@ class Reading:
     kind: Kind
     value: Any
     place: Place | None = None
-    subject: Any = None  # the container, tensor or iterator
+    subject: Any = None  # the container, tensor or iterator, or a number as NumPy's scalar
     axis: int = 0
     most: int | None = None  # of a length or a count
 
