@@ -7,7 +7,7 @@ import pytest
 from small_loops import SETUP
 
 # A bank that cuts itself back or is emptied, beside sizes that rise, are drawn, or are large once.
-BANKS = (31, 84, 126, 376, 449)
+BANKS = (31, 84, 126, 376, 449, 485)
 
 
 def both_reports(project, seed):

@@ -83,9 +83,8 @@ class Contents:
             found[name] = int(column.max())
             if name[0] != _OWN:  # in steps of 2%, or noise would make many batches the largest
                 found[name, "all"] = int(math.log1p(column.sum()) * 50)
-            elif (
-                name[1] is None and len(column) <= _MOST_ROWS
-            ):  # a script may divide by the least, or treat each class by itself
+            elif name[1] is None and len(column) <= _MOST_ROWS:
+                # A script may divide by the least, or treat each class by itself.
                 found[name, "least"], found[name, "kinds"] = FAR - int(column.min()), len(set(column.tolist()))
         return found
 

@@ -9,7 +9,6 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from types import FrameType
-from typing import Any
 
 from torch import Tensor
 
@@ -48,13 +47,13 @@ def turns_within(loop: Loop, frame: FrameType) -> int:
     if not loop.has_parts:
         return 1
     frames = itertools.dropwhile(lambda each: id(each) != loop.frame_id, frames_from(frame))
-    around = [(each, statement) for each in frames for statement in stack.loops_around(each)]
-    inner = around[[statement for _, statement in around].index(loop.statement) + 1 :]
-    iterators: Iterator[Any] = (it.slot is not None and stack.read(each, it.slot) for each, it in inner)
-    lefts = (
-        each.loop.cursor.left if isinstance(each, Head) and each.loop.cursor else items_left(each) for each in iterators
-    )
-    return math.prod(0 if left is None else left + 1 for left in lefts)
+    around = ((each, statement) for each in frames for statement in stack.loops_around(each))
+    turns = 1
+    for each, statement in list(itertools.dropwhile(lambda pair: pair[1] != loop.statement, around))[1:]:
+        items = None if statement.slot is None else stack.read(each, statement.slot)
+        left = items.loop.cursor.left if isinstance(items, Head) and items.loop.cursor else items_left(items)
+        turns *= 0 if left is None else left + 1
+    return turns
 
 
 class Skim:
@@ -129,9 +128,8 @@ class Skim:
             return False
         self._known.add(sizes)
         self.input_shapes.add(shapes)
-        parts = enumerate(
-            [extents.of((turns, inputs)), *(each if extents.has_arrays(each) else {} for each in batches)]
-        )
+        own = extents.of((turns, inputs))
+        parts = enumerate([own, *(each if extents.has_arrays(each) else {} for each in batches)])
         extent = {((at, key[0]), key[1]): size for at, each in parts for key, size in each.items()}
         if is_largest := any(size > self._largest.get(key, -1) * _LARGER for key, size in extent.items()):
             self._largest.update({key: size for key, size in extent.items() if size > self._largest.get(key, -1)})

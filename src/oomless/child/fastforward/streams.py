@@ -144,7 +144,7 @@ class Stored(Stream):
 
     def __init__(self, data: Data, items: Iterator[Any], total: int | None, holders: set[int]) -> None:
         super().__init__(data, items, total)
-        self._are_known = holders == data.holders and 2 * data.taken > self.total
+        self._are_known = bool(holders) and holders == data.holders and 2 * data.taken > self.total
         data.holders = holders
 
     def _find_stops(self, first: int, end: int) -> set[int]:
