@@ -22,9 +22,8 @@ class Ends(NamedTuple):
         """Its first item is now its last."""
         return self.length == now.length > 2 and self.first == now.last and self != now
 
-    def has_grown_to(self, items: Any) -> bool:
-        """Or else another list has taken its place, such as the next row."""
-        now = Ends.of(items)
+    def has_grown_to(self, now: "Ends", items: Any) -> bool:
+        """Or else another list has taken its place, such as the next row. `now` is of these items."""
         if now.whole == self.whole or not 0 < self.length < now.length:
             return True
         if type(next(iter(items))) is int:  # all ones are the same object

@@ -168,11 +168,11 @@ class Recorder:
         """Return the path that has led here, in the tape's turn of this number."""
         turn, path, found = self._turn, None, self._find_variables(snapshot)
         if turn is not None:
-            self.rings.note(turn.ends, _ends(snapshot))
+            self.rings.note(turn.ends, ends := _ends(snapshot))
             launches, work_bytes = driver.launches() - turn.launches, _work_bytes() - turn.work_bytes
             seconds = launches * _LAUNCH_SECONDS + work_bytes / _BYTES_PER_SECOND
             snapshot.readings[self.meters["clock"]].value = clock.now(round(max(seconds, _LEAST_SECONDS), 3))
-            changes = self._changes(turn, found, snapshot, number)
+            changes = self._changes(turn, found, snapshot, ends, number)
             run = self._run(turn, changes, running, snapshot, launches=launches, work_bytes=work_bytes)
             run.tests += trims.tests(number, functools.partial(self._lengths_of_banks, turn, snapshot))
             self.repertoire.era += cursors.turn.has_left_a_line
@@ -263,7 +263,9 @@ class Recorder:
                 latest[name] = value
         return found
 
-    def _changes(self, turn: _Turn, found: Values, snapshot: Snapshot, number: int) -> dict[int, Change]:
+    def _changes(
+        self, turn: _Turn, found: Values, snapshot: Snapshot, ends: dict[int, Ends], number: int
+    ) -> dict[int, Change]:
         # A joined tensor that is dropped begins again from nothing.
         dropped = self.joined & turn.values.keys() - snapshot.readings.keys()
         changes = {name: Change(Kind.AXIS, turn.values[name], 0, "0") for name in dropped}
@@ -278,17 +280,17 @@ class Recorder:
                 before = turn.values[alias] if after != turn.values[alias] else None
             if formula is not None and not paths.names_in(formula) <= turn.values.keys() | draws.values.keys():
                 formula = None
-            ends = turn.ends.get(name) if name in turn.values and type(reading.subject) in KINDS else None
-            has_new_front = ends is not None and Ends.of(reading.subject).first != ends.first
+            is_list = name in turn.values and name in turn.ends and name in ends
+            has_new_front = is_list and ends[name].first != turn.ends[name].first
             if has_new_front and after == before:
                 self.banks.add(name)
             if formula == f"v[{name}]" or (reading.kind is not Kind.NUMBER and after == before):
                 continue
-            if ends is not None and 0 < after < before and syntax.is_named(self.names.keys(name)[-1:]):
+            if is_list and 0 < after < before and syntax.is_named(self.names.keys(name)[-1:]):
                 self.emptied[name] = has_new_front
             is_joined = (reading.axis, before, after) in self._joins or (name in self.joined and after < before)
-            changes[name] = Change(reading.kind, before, after, formula, is_joined, reading.axis)
-            changes[name].is_replaced = ends is not None and not ends.has_grown_to(reading.subject)
+            is_replaced = is_list and not turn.ends[name].has_grown_to(ends[name], reading.subject)
+            changes[name] = Change(reading.kind, before, after, formula, is_joined, reading.axis, is_replaced)
         self.replaced.update(name for name, change in changes.items() if change.is_replaced)
         self.joined.update(name for name, change in changes.items() if change.is_joined and not change.axis)
         return changes

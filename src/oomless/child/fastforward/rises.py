@@ -6,7 +6,7 @@ A jump shows whether they do. If so, the script is rehearsed again, and the path
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from oomless.child.fastforward import growth
 from oomless.child.fastforward.paths import Path
@@ -16,7 +16,7 @@ _FEWEST_RISES = 2
 _MORE_THAN_ONE = 1.5  # rises
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Streak:
     """One path has allocated more than ever each time that all of these had run."""
 
@@ -74,9 +74,9 @@ class Rises:
             causes = set()
         streak = self._streaks.pop(path, None)
         if streak is not None and not path.rise_bytes:
-            streak.causes = streak.causes - since
+            streak = _Streak(streak.causes - since, streak.rises)
         elif streak is not None and streak.causes & since:
-            streak.causes, streak.rises = streak.causes & since, [streak.rises[-1], path.rise_bytes]
+            streak = _Streak(streak.causes & since, [streak.rises[-1], path.rise_bytes])
         elif path.rise_bytes:
             streak = _Streak(causes, [path.rise_bytes])
         if streak is not None and streak.causes:
@@ -87,7 +87,7 @@ class Rises:
             streak = self._streaks[path]
             count = min(runs.get(cause, 0) for cause in streak.causes)
             if growth.is_material(streak.bytes_after(count) * count):
-                self._skipped[path] = replace(streak)
+                self._skipped[path] = streak
 
 
 rises = Rises()
