@@ -6,7 +6,6 @@ import copy
 import heapq
 import itertools
 import math
-import re
 import weakref
 from collections.abc import Iterable, Iterator, Reversible, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 
 from oomless.child.device import placeholders, shadows
-from oomless.child.fastforward import state
+from oomless.child.fastforward import series, state
 from oomless.child.fastforward.shelves import Shelves
 from oomless.child.fastforward.traced import plain
 from oomless.child.tracking.tensors import tensors_in
@@ -41,19 +40,6 @@ class Repeats:
 def most_copies() -> int:
     """Of items, with memory of their own. Filler takes that of the rest, since many blocks slow each look at them."""
     return max(int(_MOST_COPIES / max(allocator.level().blocks / _MANY_BLOCKS, 1) ** 2), 64)
-
-
-def _next_keys(keys: list[Any], count: int) -> list[Any]:
-    """Return keys that go on as the last ones did: numbers, or names with a number in them. Else none."""
-    parts = [re.fullmatch(r"(.*?)(\d+)(\D*)", key) if type(key) is str else None for key in keys[-3:]]
-    numbers = [int(part[2]) if part else plain(key) for part, key in zip(parts, keys[-3:], strict=True)]
-    if len(numbers) < 2 or any(type(number) is not int for number in numbers):
-        return []
-    stride, last = numbers[-1] - numbers[-2], parts[-1]
-    if not stride or numbers[1] - numbers[0] != stride:
-        return []
-    following = range(numbers[-1] + stride, numbers[-1] + stride * (count + 1), stride)
-    return [f"{last[1]}{number:0{len(last[2])}}{last[3]}" for number in following] if last else list(following)
 
 
 @contextlib.contextmanager
@@ -95,14 +81,6 @@ def _uneven_keys(container: dict[Any, Any], size: int, period: int) -> Iterable[
     return map(type("Key", (state.SpareKey, kind), fixed), itertools.repeat(key))
 
 
-def _next_times(items: Reversible[Any]) -> Iterator[float] | None:
-    """Return how they go on if they are floats that rise evenly. A script may divide by the gap between two."""
-    last = [plain(each) for each in itertools.islice(reversed(items), 3)]
-    if list(map(type, last)) != [float] * 3 or (stride := last[0] - last[1]) <= 0:
-        return None
-    return itertools.count(last[0] + stride, stride) if math.isclose(stride, last[1] - last[2], rel_tol=0.1) else None
-
-
 def shorten(container: Any, size: int, is_at_front: bool) -> None:
     """Take out of a list or a deque what the skipped steps would have."""
     items = list(container)
@@ -133,17 +111,17 @@ def resize(container: Any, size: int, period: int, shares: Sequence[float] = ())
         shorten(container, size, is_at_front=False)
     if more > 0 and isinstance(container, set) and {*map(type, map(plain, container))} in ({int}, {str}):
         last = heapq.nlargest(3, container, key=lambda each: (len(str(each)), each))
-        container.update(_next_keys(last[::-1], more))
+        container.update(series.next_keys(last[::-1], more))
     if more <= 0 or not container or isinstance(container, set):
         return set()
     items: Any = items_in(container)
     recent = list(itertools.islice(reversed(items), period))[::-1]
     recent = [_typical(items, shares)] if period == 1 and all(shares or [0]) else recent
-    repeats = itertools.islice(_next_times(items) or itertools.cycle(recent), more)
+    repeats = itertools.islice(series.next_items(items, period, more) or itertools.cycle(recent), more)
     if not isinstance(container, dict):
         container.extend(repeats)
     else:
-        keys = _next_keys(list(itertools.islice(reversed(container), 3))[::-1], more)
+        keys = series.next_keys(list(itertools.islice(reversed(container), 3))[::-1], more)
         container.update(zip(keys or _uneven_keys(container, size, period), repeats, strict=False))
     return set(map(id, recent))
 
@@ -226,7 +204,7 @@ def lengthened(array: Any, axis: int, size: int) -> Any:
         return (array * math.ceil(size / len(array)))[:size]
     if state.is_kind_of_frame(type(array)):
         rows, labels = array.take([at % len(array) for at in range(size)]), array.index.tolist()
-        labels += _next_keys(labels, size - len(labels))
+        labels += series.next_keys(labels, size - len(labels))
         return rows.set_axis(labels) if len(labels) == size else rows
     shape = (*array.shape[:axis], size, *array.shape[axis + 1 :])
     is_large = torch.Size(shape).numel() > 16 * shadows.SMALL_FLOATS

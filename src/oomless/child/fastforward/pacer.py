@@ -187,7 +187,8 @@ class Pacer:
         place.notes.proportion.sizes.clear()
         changed = (place.snapshot.readings[n] for n, before in place.values.items() if landing.values[n] != before)
         resized = {id(reading.subject) for reading in changed if reading.kind is Kind.LENGTH}
-        for name, before in place.values.items():
+        # Lists come first, while the counters in them can still be told from other numbers.
+        for name, before in sorted(place.values.items(), key=lambda each: each[0] not in self._recorder.growing):
             reading, after = place.snapshot.readings[name], landing.values[name]
             if reading.kind is Kind.KEY and id(reading.subject) in resized:
                 continue

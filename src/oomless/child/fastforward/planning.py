@@ -88,6 +88,8 @@ class Planner:
         if notes.leak is not None and outlook.landings and 3 < outlook.crest < outlook.landings[-1].iterations - 3:
             most = crest = outlook.crest  # sizes may rise, so a bank that is emptied now and then is run when last full
             outlook = forecast.run(place.values, bounds, most, steady)
+        if outlook.landings and (empty := self._empty_lists(place, outlook.landings[-1])):
+            outlook = forecast.run(place.values, bounds := bounds | dict.fromkeys(empty, 0), most, steady)
         if not outlook.landings:
             draws.force(outlook.draws, 1)
             return None
@@ -117,6 +119,11 @@ class Planner:
             factor = 4 if landing and landing.iterations * 8 > foreseen else 0.25
             self._seconds[place.loop.site] = min(max(seconds * factor, _LEAST_SECONDS), _MOST_SECONDS)
         return landing
+
+    def _empty_lists(self, place: Place, far: Landing) -> list[int]:
+        """Return those that the steps fill. A jump has no item to repeat in them."""
+        names = self._recorder.growing & place.values.keys()
+        return [name for name in names if not place.values[name] and far.values[name] >= 1]
 
     def _reads_on(self, place: Place) -> bool:
         """If each turn has a dataset of its own, all are run for as long as there is time for reading."""

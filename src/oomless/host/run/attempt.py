@@ -1,5 +1,6 @@
 """One verdict on one request: the rehearsal, and a second one where skipping or sampling leaves a question."""
 
+import re
 from dataclasses import replace
 
 from oomless.host.analysis import coverage, verdict
@@ -11,7 +12,8 @@ from oomless.protocol.events.coverage import STRETCH_VARIABLE, Covered, LengthFi
 from oomless.records.report import Report, Verdict
 
 _NEVER_FROM_SKIPPING = ("NameError", "ImportError", "ModuleNotFoundError", "SyntaxError", "AttributeError")
-_ABOUT_VALUES = ("AssertionError", "IndexError", "KeyError", "RuntimeError", "ValueError", "ZeroDivisionError")
+# A skip leaves an entry out, and so a lookup may give None. It changes no call and no name.
+_NOT_ABOUT_VALUES = re.compile(r"(Type|UnboundLocal|OS|Permission|File\w+|\w+Directory)Error(?!.*NoneType)")
 
 
 def _with_longest_fit(
@@ -36,8 +38,7 @@ def _with_longest_fit(
 
 def _in_doubt(report: Report) -> Report:
     """Even the careful rehearsal has skipped steps, and the script may fail on a number that it left behind."""
-    is_about_values = report.error is not None and report.error.message.startswith(_ABOUT_VALUES)
-    if report.verdict is not Verdict.ERROR or not is_about_values:
+    if report.verdict is not Verdict.ERROR or report.error is None or _NOT_ABOUT_VALUES.match(report.error.message):
         return report
     reason = "The script failed after steps were skipped, which may be the cause. --full shows whether it is its own."
     return replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason, caveats=[reason, *report.caveats])

@@ -1,0 +1,87 @@
+"""What a script has logged or saved in the steps that were skipped, when it comes back to that."""
+
+import pytest
+from small_loops import SETUP
+
+LOGS = {
+    "a list of steps": """
+        steps = []
+        for number in range(100_000):
+            step()
+            if number % 50 == 0:
+                steps.append(number)
+        assert steps == list(range(0, 100_000, 50))
+    """,
+    "records of epochs and batches": """
+        records = []
+        for epoch in range(300):
+            for batch in range(400):
+                step()
+                records.append({"epoch": epoch, "batch": batch, "split": "train"})
+        assert [(each["epoch"], each["batch"]) for each in records] == list(itertools.product(range(300), range(400)))
+    """,
+    "labels, which do not count": """
+        labels = []
+        for number, (label,) in enumerate(DataLoader(TensorDataset(torch.arange(100_000) % 50))):
+            step()
+            labels.append((label.item(), number % 50))
+        assert max(map(max, labels)) < 50
+    """,
+    "shards of outputs": """
+        import pickle
+        outputs, shards = [], 0
+        for _ in range(50_000):
+            outputs.append(model(ones(4).cuda()).sum().item())
+            if len(outputs) == 500:
+                with open(f"shard{shards:03}.pkl", "wb") as file:
+                    pickle.dump(outputs, file)
+                outputs, shards = [], shards + 1
+        assert sum(len(pickle.load(open(f"shard{at:03}.pkl", "rb"))) for at in range(shards)) == 50_000
+    """,
+    "folders that are looked for": """
+        import pathlib
+        for number in range(1, 100_001):
+            step()
+            if number % 2000 == 0:
+                assert not os.path.exists(f"at-{number}")
+                os.mkdir(f"at-{number}"), pathlib.Path(f"at-{number}/state.json").write_text("{}")
+        assert os.path.isdir("at-50000") and not os.path.exists("at-50001") and not os.path.exists("at-102000")
+        assert pathlib.Path("at-70000/state.json").read_text() == "{}" and os.path.getsize("at-72000/state.json") == 2
+    """,
+    "data that is read until a file is missing": """
+        for at in range(3):
+            torch.save(at, f"data{at}.pt")
+        for _ in range(100_000):
+            step()
+        try:
+            torch.load("data3.pt")
+        except FileNotFoundError:
+            pass
+        else:
+            raise AssertionError
+    """,
+}
+
+
+@pytest.mark.parametrize("code", LOGS.values(), ids=LOGS)
+def test_script_finds_the_skipped_steps(project, code):
+    assert project.rehearse(SETUP, code).fits().report["steps_run"] < 100
+
+
+@pytest.mark.parametrize(
+    ("ending", "verdict"),
+    [
+        ("log.execute('select * from losses where step = 500000').fetchone()[0]", "inconclusive"),
+        ("log.execute()", "error"),
+    ],
+)
+def test_crash_on_an_entry_that_a_skip_left_out_is_not_the_scripts(project, ending, verdict):
+    script = """
+        import sqlite3
+        log = sqlite3.connect(":memory:")
+        log.execute("create table losses (step)")
+        for number in range(1_000_000):
+            step()
+            log.execute("insert into losses values (?)", (number,))
+    """
+    assert project.rehearse(SETUP, script, ending).verdict == verdict
