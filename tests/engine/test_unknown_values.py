@@ -169,3 +169,29 @@ def test_generate_returns_the_prompt_and_tokens_that_end_nothing(project):
         assert rows.tolist() == [[7, 8, 26, 26, 26]] * 2
         """
     ).fits()
+
+
+def test_probabilities_add_up_and_an_order_has_each_place(project):
+    script = """
+        import numpy as np
+        rows = scores[0, :, :10]
+        np.random.choice(10, p=rows.softmax(1)[3].cpu().numpy())
+        joined = torch.cat([rows.softmax(1), rows[:7].softmax(1)])
+        for found in (joined, rows.log_softmax(1).exp(), rows.t().softmax(0).t()):
+            assert (found := found.cpu()).min() >= 0 and found.sum(1).allclose(torch.tensor(1.0))
+        assert 0 < rows.sigmoid().cpu().min() < rows.sigmoid().cpu().max() < 1
+        assert sorted(rows[0].argsort().tolist()) == list(range(10))
+        assert len(set(rows[0].topk(5).indices.tolist())) == 5
+    """
+    project.rehearse(SETUP, script).fits()
+
+
+def test_mask_of_the_best_few_selects_so_many(project):
+    script = """
+        best = scores[..., 0].topk(5).indices
+        scattered, put = torch.zeros(2, 4, 50, dtype=torch.bool, device="cuda").unbind()
+        scattered, put = scattered.clone().scatter_(1, best, True), put.clone()
+        put[torch.arange(4)[:, None], best] = True
+        assert len(scores[scattered]) == len(scores[put]) == 20
+    """
+    project.rehearse(SETUP, script).fits()

@@ -103,6 +103,20 @@ def _both(result: Tensor, left: Any, right: Any) -> list[Range | None]:
     return [replace(_MASK, most_true=min(most_true(mask) * (result.numel() // mask.numel()) for mask in masks))]
 
 
+def _marked(source: Tensor, value: Any, places: int) -> list[Range | None]:
+    """As in a mask of the best few, whichever those are."""
+    bounds = _around(source, value)
+    return [bounds and replace(bounds, most_true=most_true(source) + places)]
+
+
+def _put(result: Tensor, source: Tensor, indices: list[Tensor | None], value: Tensor, *rest: Any) -> list[Range | None]:
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(rest[:1]) or any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        return [None]
+    each = math.prod(size for axis, size in enumerate(source.shape) if axis not in given)
+    return _marked(source, value, each * math.prod(torch.broadcast_shapes(*(at.shape for at in given.values()))))
+
+
 def _exceeds(result: Tensor, source: Tensor, number: Any) -> list[Range | None]:
     """`mask.sum() > 0` says what `mask.any()` does."""
     bounds = of(source) if result.numel() == 1 else None
@@ -137,6 +151,11 @@ RULES: dict[str, Rule] = {
     **_named("clamp_max clamp_max_", lambda result, source, high: _clamped(result, source, None, high)),
     **_named("bitwise_and.Tensor bitwise_and_.Tensor", _both),
     **_named("gt.Scalar ge.Scalar ne.Scalar", _exceeds),
+    **_named(
+        "scatter.value scatter_.value scatter.src scatter_.src",
+        lambda result, source, dim, index, value: _marked(source, value, index.numel()),
+    ),
+    "_index_put_impl_": _put,
     "any": lambda result, source: [replace(_MASK, asks="any")],
     "all": lambda result, source: [replace(_MASK, asks="all")],
     "sum.dim_IntList": _summed,

@@ -6,15 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oomless.child.device import driver, kernels, placeholders, ram, ranges, shadows
+from oomless.child.device import driver, kernels, lookalikes, placeholders, ram, ranges, shadows
 from oomless.child.device.kernels import Kernel
 from oomless.child.device.operations import operations
 from oomless.child.process import taint
 
 OPS = {"copy_", "_local_scalar_dense"}
 _FOLLOWED_BYTES = 1024  # a smaller copy would not fill the RAM in a million steps
-
-_generator = torch.Generator(device="cpu")
 
 
 def usual_stand_in(tensor: Tensor) -> float:
@@ -62,12 +60,15 @@ def _to_host(original: Kernel, keys: Any, target: Tensor, source: Tensor, non_bl
         target.copy_(shadows.read(source))
         return
     value = stand_ins.of(source)
+    is_class = type(value) is int and value == 1 and target.numel() > 1 and not _is_count(source)
     if is_placeholder:
         placeholders.adopt(target)
+    elif (is_class or source.is_floating_point()) and target.numel() > 1 and (recipe := lookalikes.recipe_for(source)):
+        target.copy_(recipe())
     elif target.is_floating_point() and target.dim() >= 2:  # logits: a metric may divide by the count of each class
-        target.copy_(torch.randn(target.shape, generator=_generator, device="cpu"))
-    elif type(value) is int and value == 1 and target.numel() > 1 and not _is_count(source):  # predicted classes
-        target.copy_(torch.randint(2, target.shape, generator=_generator, device="cpu"))
+        target.copy_(torch.randn(target.shape, generator=lookalikes.generator, device="cpu"))
+    elif is_class:
+        target.copy_(torch.randint(2, target.shape, generator=lookalikes.generator, device="cpu"))
     else:
         target.fill_(value)
 

@@ -12,7 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oomless.child.device import assumptions, bounds, draws, graphs, kernels, lbfgs, ranges, reads, shadows, solvers
+from oomless.child.device import (
+    assumptions,
+    bounds,
+    draws,
+    graphs,
+    kernels,
+    lbfgs,
+    lookalikes,
+    ranges,
+    reads,
+    shadows,
+    solvers,
+)
 from oomless.child.device.kernels import Kernel
 from oomless.child.device.operations import operations
 from oomless.runtime.hooks.patching import around, relay
@@ -269,6 +281,6 @@ def install() -> None:
     reads.install()
     assumptions.install()
     bounds.install()
-    for part in (draws, lbfgs, solvers):
+    for part in (draws, lbfgs, lookalikes, solvers):
         part.install()
     graphs.install()
