@@ -1,45 +1,97 @@
-"""Where a tainted value decides an `if` in a training loop, take the way that needs more memory."""
+"""Where a tainted value decides a test, take the way that needs more memory."""
 
 import ast
+import collections
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
-from oomless.child.script import syntax, unknown_flow, user_code
+from oomless.child.script import rankings, syntax, unknown_flow, user_code
+from oomless.child.script.rankings import Purpose
+from oomless.child.script.selections import Position
+from oomless.child.script.unknown_flow import tainted
 from oomless.common.source_line import SourceLine
 from oomless.protocol.channel import channel
 
 _TOLD_RISES = 5
+_OPEN_TURNS = 3  # of a `while` that only an unknown value ends
+
+
+def _is_a_float(value: Any) -> bool:
+    return isinstance(value, float) or "float" in str(getattr(type(value), "dtype", None) and value.dtype)
+
+
+def _caveat(filename: str, line: int, taken: str) -> None:
+    channel.caveat(
+        f"The test at {user_code.site(filename, line)} reads values that a rehearsal does not compute. {taken}"
+    )
+
+
+@dataclass
+class _Visits:
+    """To one comparison."""
+
+    line_count: int = 0  # of the lines that had read an unknown value, when `is_unknown` was worked out
+    is_unknown: bool = False
+    peaks: list[int] = field(default_factory=list)  # of the whole run, each time that its first outcome was taken
+    outcomes: collections.Counter[bool] = field(default_factory=collections.Counter)
 
 
 class Branches:
     def __init__(self) -> None:
         self._outcomes: dict[tuple[str, int], set[bool]] = {}  # of each test, by its file and line
-        self._peaks: dict[tuple[str, int], list[int]] = {}  # of the whole run, when it was decided
+        self._visits: dict[tuple[str, Position], _Visits] = collections.defaultdict(_Visits)
+        self._has_seen_a_float = False
         self.peak_bytes: Callable[[], int] = lambda: 0
 
     def decide(self, filename: str, line: int, outcome: bool) -> bool:
-        outcomes = self._outcomes.setdefault((filename, line), set())
-        choice = _choice(filename, line, unknown_flow.flow(filename))
-        leaves, way = choice or (None, outcome)
-        if leaves and outcome != way:
-            place = str(user_code.site(filename, line))
-            channel.caveat(f"The test at {place} reads values that a rehearsal does not compute. It was made to go on.")
-        if choice is not None and (leaves or self._may_need_more(filename, line)):
-            outcome = way
-        outcomes.add(outcome)
+        """Of an `if` in a training loop."""
+        if (way := _way_on(filename, line, unknown_flow.flow(filename))) not in (None, outcome):
+            _caveat(filename, line, "It was made to go on.")
+            outcome = bool(way)
+        self._outcomes.setdefault((filename, line), set()).add(outcome)
         return outcome
 
-    def _may_need_more(self, filename: str, line: int) -> bool:
+    def decide_term(self, filename: str, line: int, at: int, outcome: bool) -> bool:
+        if outcome or not _is_spare_term(filename, line, at, unknown_flow.flow(filename)):
+            return outcome
+        _caveat(filename, line, "It was made to go on.")
+        return True
+
+    def note_side(self, value: Any) -> None:
+        self._has_seen_a_float = self._has_seen_a_float or _is_a_float(value)
+
+    def rank(self, filename: str, at: Position, outcome: bool, is_in_training: bool) -> bool:
+        """Whole numbers are steered less, since the source may only seem to taint an index or a length."""
+        ranking, visits = rankings.of(user_code.trees[filename])[at], self._visits[filename, at]
+        is_of_floats, self._has_seen_a_float = self._has_seen_a_float or ranking.has_a_float, False
+        if not (is_of_floats or (is_in_training and ranking.may_rank_a_count)):
+            return outcome
+        if not visits.is_unknown and visits.line_count != tainted.line_count:
+            visits.line_count, visits.is_unknown = tainted.line_count, rankings.is_unknown(filename, ranking)
+        if not visits.is_unknown:
+            return outcome
+        first, purpose = ranking.outcomes[0], ranking.purpose if is_of_floats else Purpose.CHOOSES
+        if purpose is Purpose.SELECTS and outcome != first:
+            tainted.note_guessed_shape()
+            _caveat(filename, at[0], "It was taken to keep every item, so the real run may need less.")
+        if purpose is Purpose.REPEATS:
+            outcome = first if visits.outcomes[first] < _OPEN_TURNS else outcome
+        elif purpose is not Purpose.CHOOSES or self._may_need_more(filename, at[0], visits.peaks):
+            outcome = first
+        elif is_of_floats:
+            outcome = next((each for each in ranking.outcomes if not visits.outcomes[each]), outcome)
+        visits.outcomes[outcome] += 1
+        return outcome
+
+    def _may_need_more(self, filename: str, line: int, peaks: list[int]) -> bool:
         """Once is enough for "if this is the best so far". A curriculum goes on for as long as the peak rises."""
-        peaks = self._peaks.setdefault((filename, line), [])
         if len(peaks) > 1 and peaks[-1] <= peaks[-2]:
             return False
         peaks.append(self.peak_bytes())
         if len(peaks) == _TOLD_RISES and peaks[-1] > peaks[-2]:
-            channel.caveat(
-                f"The test at {user_code.site(filename, line)} reads values that a rehearsal does not compute. "
-                "It was taken to hold for as long as the peak rose, so the real run may need less."
-            )
+            _caveat(filename, line, "It was taken to hold for as long as the peak rose, so the real run may need less.")
         return len(peaks) == 1 or peaks[-1] > peaks[-2]
 
     def never_taken(self) -> list[SourceLine]:
@@ -54,7 +106,7 @@ class Branches:
                 if True in outcomes
                 else statement.body
             )
-            if body and not _leaves(body):
+            if body and not syntax.leaves(body):
                 found.append(user_code.site(filename, body[0].lineno))
         return found
 
@@ -67,31 +119,33 @@ def _statement(filename: str, line: int) -> ast.If | None:
     return next((node for node in tests if node.lineno == line), None)
 
 
-def _is_ranking(test: ast.expr) -> bool:
-    if not syntax.is_ranking(test):
-        return False
-    # An object that was handed a loss still knows its settings, as in `accelerator.num_processes > 1`.
-    limit = getattr(test.comparators[0], "value", None)
-    return not (isinstance(test.left, ast.Attribute) and type(limit) is int)
-
-
 @functools.cache
-def _choice(filename: str, line: int, flow: unknown_flow.Flow) -> tuple[bool, bool] | None:
-    """Whether one of the branches leaves the loop, and the outcome to prefer. None if the test can be trusted."""
+def _way_on(filename: str, line: int, flow: unknown_flow.Flow) -> bool | None:
+    """Return the outcome that does not leave the loop. None if the test can be trusted, or neither does."""
     statement = _statement(filename, line)
     if statement is None or not flow.steers(statement.test):
         return None
-    body_leaves, rest_leaves = _leaves(statement.body), _leaves(statement.orelse)
-    if body_leaves != rest_leaves:
-        # A `while` loop may have no other way to end.
-        return (True, rest_leaves) if isinstance(syntax.loops_around(filename, line)[0], ast.For) else None
-    test = statement.test
-    return (False, True) if _is_ranking(test) and not body_leaves and flow.reaches(test) else None
-
-
-def _leaves(body: list[ast.stmt]) -> bool:
-    return any(
-        isinstance(statement, (ast.Break, ast.Continue, ast.Return, ast.Raise))
-        or (isinstance(statement, ast.Expr) and syntax.called_name(statement.value) in ("exit", "quit"))
-        for statement in body
+    body_leaves, rest_leaves = syntax.leaves(statement.body), syntax.leaves(statement.orelse)
+    return (
+        rest_leaves
+        if body_leaves != rest_leaves and _has_a_limit(syntax.loops_around(filename, line)[0], flow)
+        else None
     )
+
+
+@functools.cache
+def _is_spare_term(filename: str, line: int, at: int, flow: unknown_flow.Flow) -> bool:
+    loop = syntax.loops_around(filename, line)[0]
+    return isinstance(loop, ast.While) and flow.steers(_terms(loop)[at]) and _has_a_limit(loop, flow)
+
+
+def _terms(loop: ast.While) -> list[ast.expr]:
+    return test.values if isinstance(test := loop.test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
+
+
+def _has_a_limit(loop: syntax.Loop, flow: unknown_flow.Flow) -> bool:
+    """Return whether it ends although no unknown value says so."""
+    if isinstance(loop, ast.For):
+        return True
+    exits = [each.test for each in loop.body if isinstance(each, ast.If) and isinstance(each.body[-1], ast.Break)]
+    return any(isinstance(each, ast.Compare) and not flow.steers(each) for each in (*_terms(loop), *exits))

@@ -17,7 +17,7 @@ from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.operations import through
 from oomless.child.fastforward.timers import timers
 from oomless.child.fastforward.traced import is_users_package
-from oomless.child.script import selections, syntax, user_code
+from oomless.child.script import rankings, selections, syntax, user_code
 
 _NEVER_STEERED = {"forward", "__getitem__", "__iter__"}  # their loops are part of a step
 _MAKERS = ("now", "utcnow", "default_rng", "Generator", "RandomState", "Timer")
@@ -50,6 +50,7 @@ def _skimmable(loop: syntax.Loop) -> ast.stmt:
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, filename: str, original: ast.Module) -> None:
         self._filename, self._masks = filename, selections.masks(original)
+        self._rankings = rankings.of(original) if original is user_code.trees.get(filename) else {}
         loops = (node for node in syntax.nodes_of(original) if isinstance(node, syntax.Loop))
         self._steered = {(loop.lineno, loop.col_offset) for loop in loops if syntax.may_use_the_gpu(loop, original)}
         self._depth = 0  # in those loops
@@ -83,7 +84,9 @@ class _Rewriter(ast.NodeTransformer):
         self._depth += is_steered
         self.generic_visit(node)
         if isinstance(node, ast.While):
-            node.test = self._watched_test(node.test)
+            node.test = self._ranked(self._watched_test(node.test))
+            if is_steered and isinstance(test := node.test, ast.BoolOp) and isinstance(test.op, ast.And):
+                test.values = [through("term", each, node.lineno, at, at=each) for at, each in enumerate(test.values)]
         self._depth -= is_steered
         return _skimmable(node) if is_steered and self._depth < _DEEPEST_SKIMMED and not self._imports_numba else node
 
@@ -97,14 +100,24 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> ast.AST:
         self.generic_visit(node)
-        node.test = self._watched_test(node.test)
+        node.test = self._ranked(self._watched_test(node.test))
         if self._depth:
             node.test = through("branch", node.test, node.lineno, at=node.test)
         return node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         self.generic_visit(node)
-        node.test = self._watched_test(node.test)
+        node.test = self._ranked(self._watched_test(node.test))
+        return node
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        self.generic_visit(node)
+        node.ifs = list(map(self._ranked, node.ifs))
+        return node
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
+        self.generic_visit(node)
+        node.body = self._ranked(node.body)
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
@@ -137,6 +150,23 @@ class _Rewriter(ast.NodeTransformer):
         if name in _PULLS and isinstance(node.func, ast.Attribute) and (name != "get" or not node.args):
             node.func = through("puller", node.func, at=node)
         return through("made", node, at=node) if name in _MAKERS else node
+
+    def _ranked(self, test: ast.expr) -> ast.expr:
+        if isinstance(test, ast.BoolOp):
+            test.values = list(map(self._ranked, test.values))
+        elif isinstance(test, ast.UnaryOp):
+            test.operand = self._ranked(test.operand)
+        at = test.lineno, test.col_offset
+        ranking = None if self._imports_numba else self._rankings.get(at)
+        if ranking is None or not isinstance(test, rankings.Comparison) or type(test) is not type(ranking.comparison):
+            return test
+        if not ranking.has_a_float:
+            sides = [through("side", each, at=each) for each in rankings.sides(test)]
+            if isinstance(test, ast.Call):
+                test.args = sides
+            else:
+                test.left, *test.comparators = sides
+        return through("ranked", test, at, self._depth > 0, at=test)
 
     def _watched_test(self, test: ast.expr) -> ast.expr:
         if not self._depth:

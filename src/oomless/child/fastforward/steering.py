@@ -14,10 +14,11 @@ from oomless.child.fastforward.timers import timers
 from oomless.child.fastforward.traced import Cut, TracedInt, apply, is_tracing, site_of, tape
 from oomless.child.fastforward.trims import trims
 from oomless.child.script import selections, user_code
+from oomless.child.script.unknown_flow import tainted
 from oomless.runtime.hooks.patching import relay, tracing
 
 __all__ = ["branch", "is_tracing", "made", "mask", "operand", "part", "puller", "result", "sliced", "truth", "widened"]
-__all__ += ["any_cut", "cut", "left", "top", "trimmed"]
+__all__ += ["any_cut", "cut", "left", "ranked", "side", "term", "top", "trimmed"]
 
 skimmer: Any = None  # set once torch is imported
 
@@ -51,6 +52,28 @@ def branch(test: object, line: int) -> object:
     if tracing.is_under_way() or not user_code.is_users(frame := sys._getframe(1)):
         return test
     return branches.decide(frame.f_code.co_filename, line, bool(test))
+
+
+@relay
+def term(test: object, line: int, at: int) -> object:
+    """One of several that a training loop's `while` asks for."""
+    if tracing.is_under_way() or not user_code.is_users(frame := sys._getframe(1)):
+        return test
+    return branches.decide_term(frame.f_code.co_filename, line, at, bool(test))
+
+
+def side(value: Any) -> object:
+    """Of a comparison that `ranked` is given next."""
+    if not tracing.is_under_way() and tainted.line_count:
+        branches.note_side(value)
+    return value
+
+
+@relay
+def ranked(outcome: object, at: selections.Position, is_in_training: bool) -> object:
+    if tracing.is_under_way() or not (tainted.line_count or hasattr(outcome, "is_cuda")):
+        return outcome
+    return branches.rank(sys._getframe(1).f_code.co_filename, at, bool(outcome), is_in_training)
 
 
 def result(value: object, form: str, key: Hashable, *operands: object) -> object:

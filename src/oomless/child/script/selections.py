@@ -6,7 +6,8 @@ import functools
 from oomless.child.script import syntax, unknown_flow, user_code
 
 Position = tuple[int, int]  # a line and a column
-_SELECTING = ("where", "nonzero", "flatnonzero", "argwhere", "compress", "extract", "masked_select")
+_SELECTING = {"where", "nonzero", "flatnonzero", "argwhere", "compress", "extract", "masked_select"}
+_SELECTING |= {"sum", "count_nonzero"}  # a count may become a size
 
 
 def _indices(node: ast.AST) -> list[ast.expr]:

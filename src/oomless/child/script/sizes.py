@@ -132,7 +132,12 @@ class _Trace:
         if name in _ABOUT_SHAPE or isinstance(node, ast.Compare):
             return Trend.NONE
         if isinstance(node, ast.Subscript):  # another field of a record that holds the number is not that number
-            return Trend.NONE if isinstance(getattr(node.slice, "value", 0), str) else self.trend(node.value, names)
+            if isinstance(getattr(node.slice, "value", 0), str):
+                return Trend.NONE
+            is_picked = isinstance(node.slice, (ast.Name, ast.Call))  # as one of several lengths
+            return self.trend(node.value, names) | (
+                self.trend(node.slice, names).unordered() if is_picked else Trend.NONE
+            )
         if isinstance(node, ast.Attribute) and name not in ("values", "data"):
             return Trend.NONE
         if isinstance(node, ast.UnaryOp):

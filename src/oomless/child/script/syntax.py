@@ -35,7 +35,7 @@ def functions(tree: ast.Module) -> dict[str, list[ast.FunctionDef]]:
 
 
 @functools.cache
-def reach(loop: Loop, tree: ast.Module) -> list[ast.AST]:
+def reach(loop: ast.stmt, tree: ast.Module) -> list[ast.AST]:
     """The loop's nodes, and those of the functions in its file that it may call."""
     nodes: list[ast.AST] = []
     waiting: list[ast.AST] = [loop]
@@ -51,7 +51,7 @@ def reach(loop: Loop, tree: ast.Module) -> list[ast.AST]:
 
 
 @functools.cache
-def trains(loop: Loop, tree: ast.Module) -> bool:
+def trains(loop: ast.stmt, tree: ast.Module) -> bool:
     def is_training_call(node: ast.AST) -> bool:
         name = called_name(node) or ""
         return bool(_TRAINING_CALL.search(name)) or (name in ("train", "fit") and bool(getattr(node, "args", None)))
@@ -116,6 +116,14 @@ def is_place(node: ast.AST) -> bool:
 
 def is_ranking(node: ast.AST) -> TypeGuard[ast.Compare]:
     return isinstance(node, ast.Compare) and len(node.ops) == 1 and isinstance(node.ops[0], _RANKS)
+
+
+def leaves(body: list[ast.stmt]) -> bool:
+    return any(
+        isinstance(statement, (ast.Break, ast.Continue, ast.Return, ast.Raise))
+        or (isinstance(statement, ast.Expr) and called_name(statement.value) in ("exit", "quit"))
+        for statement in body
+    )
 
 
 def is_stored(node: ast.AST) -> bool:

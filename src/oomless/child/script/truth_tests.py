@@ -55,14 +55,6 @@ def _is_negated(test: ast.expr) -> bool:
     return is_about_tensors or isinstance(test, ast.UnaryOp)
 
 
-def _leaves(body: list[ast.stmt]) -> bool:
-    return any(
-        isinstance(statement, (ast.Break, ast.Continue, ast.Return, ast.Raise))
-        or (isinstance(statement, ast.Expr) and syntax.called_name(statement.value) in ("exit", "quit"))
-        for statement in body
-    )
-
-
 def _judged(statement: ast.If | ast.Assert | ast.While) -> tuple[Purpose, bool]:
     """Return its purpose, and the outcome of its whole test with which the script goes on."""
     if isinstance(statement, ast.Assert):
@@ -74,8 +66,8 @@ def _judged(statement: ast.If | ast.Assert | ast.While) -> tuple[Purpose, bool]:
         return Purpose.COMPLAINS, False
     if any(isinstance(part, ast.Return) and isinstance(part.value, (ast.Call, ast.BinOp)) for part in statement.body):
         return Purpose.CHOOSES, True  # what it returns may be the work
-    if _leaves(statement.body) != _leaves(statement.orelse):
-        return Purpose.LEAVES, _leaves(statement.orelse)
+    if syntax.leaves(statement.body) != syntax.leaves(statement.orelse):
+        return Purpose.LEAVES, syntax.leaves(statement.orelse)
     return Purpose.CHOOSES if statement.orelse else Purpose.ADDS, True
 
 

@@ -21,13 +21,13 @@ class Flow:
     chosen: frozenset[str]  # set, or spelt out, only under a test of one
 
     def reaches(self, node: ast.AST) -> bool:
-        return _holds(node, self.lines) or self._names_one(node)
+        return _holds(node, self.lines) or self.names_one(node)
 
-    def _names_one(self, node: ast.AST) -> bool:
+    def names_one(self, node: ast.AST) -> bool:
         named = _words(node) & self.computed
         if not named or (named <= self.holders and syntax.called_name(node) == "len"):
             return False
-        return _word(node) in named or any(map(self._names_one, ast.iter_child_nodes(node)))
+        return _word(node) in named or any(map(self.names_one, ast.iter_child_nodes(node)))
 
     def steers(self, test: ast.AST) -> bool:
         return self.reaches(test) or not _words(test).isdisjoint(self.chosen)
@@ -38,6 +38,7 @@ class Tainted:
 
     def __init__(self) -> None:
         self.lines: dict[str, frozenset[int]] = {}  # by file: the user's lines that were running
+        self.line_count = 0
         self.library_readers: set[CodeType] = set()
         self.has_library_integer = False  # where a library takes it, the user's source cannot show
         self.has_shape = False
@@ -51,6 +52,7 @@ class Tainted:
             lines = self.lines.get(filename, frozenset())
             if frame.f_lineno not in lines:
                 self.lines[filename] = lines | {frame.f_lineno}
+                self.line_count += 1
 
     def note_guessed_shape(self) -> None:
         self.has_shape = True
@@ -59,8 +61,9 @@ class Tainted:
 tainted = Tainted()
 
 
-def flow(filename: str) -> Flow:
-    return _flow(filename, tainted.lines.get(filename, frozenset()))
+def flow(filename: str, names: frozenset[str] = frozenset()) -> Flow:
+    """`names` are taken to hold one too."""
+    return _flow(filename, tainted.lines.get(filename, frozenset()), names)
 
 
 def _follows_unseen(error: BaseException) -> bool:
@@ -84,7 +87,8 @@ def explains(error: BaseException, places: list[tuple[str, int]], was_just_read:
         statements = syntax.statements_around(filename, line)
         if not statements:
             continue
-        own = syntax.own_expressions(statements[-1])
+        beside = (each for each in statements if each.lineno == statements[-1].lineno)  # after a colon or a semicolon
+        own = [part for each in beside for part in syntax.own_expressions(each)]
         if any(not _words(part).isdisjoint(found.chosen) for part in own) and depth == 0:
             return True
         if isinstance(error, _NOT_ABOUT_VALUES) or _is_missing_name(error) or _ABOUT_SHAPES.search(str(error)):
@@ -139,7 +143,8 @@ def _receiver(statement: ast.AST, found: Flow) -> set[str]:
     if not isinstance(call, ast.Call):
         return set()
     collects = syntax.called_name(call) in ("append", "extend", "add", "update", "add_batch")
-    if not any(found.reaches(a) if collects else not _words(a).isdisjoint(found.computed) for a in call.args):
+    reads = (each for each in call.args if collects or syntax.called_name(each) in ("item", "float"))
+    if not any(map(found.reaches, reads)) and all(_words(each).isdisjoint(found.computed) for each in call.args):
         return set()
     name = ast.unparse(call.func.value if isinstance(call.func, ast.Attribute) else call.func)
     return set() if name in ("print", "self", "torch", "logger", "logging", "os") else {name}
@@ -152,16 +157,19 @@ def _paths(statement: ast.AST) -> set[str]:
 
 
 @functools.cache
-def _flow(filename: str, lines: frozenset[int]) -> Flow:
-    found, before = Flow(lines, frozenset(), frozenset(), frozenset()), None
+def _flow(filename: str, lines: frozenset[int], names: frozenset[str]) -> Flow:
+    if lines and "ReduceLROnPlateau" in syntax.words(user_code.trees[filename]):
+        names |= {repr("lr")}
+    found, before = Flow(lines, names, frozenset(), frozenset()), None
     statements = [node for node in ast.walk(user_code.trees[filename]) if isinstance(node, (ast.stmt, ast.NamedExpr))]
-    while lines and found != before:
+    while (lines or names) and found != before:
         before, holders, chosen = found, set(found.holders), set(found.chosen)
         assigned = set(found.computed - found.holders)
         for statement in statements:
             value = getattr(statement, "value", None)
             is_over_values = isinstance(statement, ast.For) and not _words(statement.iter).isdisjoint(found.computed)
-            if is_over_values or (value is not None and found.reaches(value)):
+            is_computed = value is not None and not isinstance(value, ast.Constant) and found.reaches(value)
+            if is_over_values or is_computed:
                 assigned |= _written(statement)
             holders |= _receiver(statement, found)
             if isinstance(statement, ast.If) and found.steers(statement.test):

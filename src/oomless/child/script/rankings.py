@@ -1,0 +1,208 @@
+"""Comparisons such as `score > 0.9` that steer the user's code, and the outcomes that may lead it to more memory."""
+
+import ast
+import enum
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from oomless.child.script import syntax, unknown_flow, user_code
+from oomless.child.script.selections import Position
+
+Comparison = ast.Compare | ast.Call  # such as `is_better(score, best)`
+_Ways = tuple[bool, ...]
+_NO_READ = re.compile("time|monotonic|perf_counter|random")
+_COLLECTING = ("append", "appendleft", "extend", "add", "put")
+
+
+class Purpose(enum.Enum):
+    CHOOSES = enum.auto()  # each of its outcomes is tried
+    SELECTS = enum.auto()  # its one outcome keeps an item
+    TRAINS = enum.auto()  # only that one does
+    IMPROVES = enum.auto()  # only that one keeps a run from stopping early
+    REPEATS = enum.auto()  # of a `while`
+
+
+@dataclass(frozen=True)
+class Ranking:
+    comparison: Comparison
+    outcomes: _Ways  # that leave nothing and stop nothing. The first runs the body, if it can.
+    purpose: Purpose
+    around: tuple[ast.AST, ...]  # from the outermost in
+
+    @functools.cached_property
+    def has_a_float(self) -> bool:
+        return float in _kinds_of_constants(self.comparison)
+
+    @functools.cached_property
+    def may_rank_a_count(self) -> bool:
+        """An object that was handed a loss still knows its settings, as in `accelerator.num_processes > 1`."""
+        is_of_an_object = isinstance(sides(self.comparison)[0], ast.Attribute)
+        is_whole_test = isinstance(statement := self.around[-1], ast.If) and statement.test is self.comparison
+        return is_whole_test and not (is_of_an_object and int in _kinds_of_constants(self.comparison))
+
+
+def sides(comparison: Comparison) -> list[ast.expr]:
+    return comparison.args if isinstance(comparison, ast.Call) else [comparison.left, *comparison.comparators]
+
+
+def _kinds_of_constants(comparison: Comparison) -> set[type]:
+    return {type(each.value) for each in sides(comparison) if isinstance(each, ast.Constant)}
+
+
+def _has_two_sides(test: Comparison) -> bool:
+    if isinstance(test, ast.Call):
+        return len(test.args) == 2 and ast.Starred not in map(type, test.args)
+    return syntax.is_ranking(test) and "len" not in map(syntax.called_name, sides(test))
+
+
+def _comparisons(test: ast.expr, holds: bool = True) -> Iterator[tuple[Comparison, bool]]:
+    """Yield each with the outcome that helps the test to hold."""
+    if isinstance(test, ast.BoolOp):
+        yield from (found for value in test.values for found in _comparisons(value, holds))
+    elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        yield from _comparisons(test.operand, not holds)
+    elif isinstance(test, Comparison) and _has_two_sides(test):
+        yield test, holds
+
+
+def _has_a_target(test: ast.expr) -> bool:
+    return any(_kinds_of_constants(comparison) for comparison, _ in _comparisons(test))
+
+
+def _places(node: ast.AST) -> set[str]:
+    return {ast.unparse(each) for each in ast.walk(node) if syntax.is_place(each)}
+
+
+def _changes(body: list[ast.stmt]) -> list[tuple[str, ast.expr]]:
+    flows = (flow for each in body for node in ast.walk(each) for flow in syntax.flows(node))
+    return [(ast.unparse(target), value) for target, value in flows]
+
+
+def _is_zero(value: ast.expr) -> bool:
+    return isinstance(value, ast.Constant) and value.value == 0
+
+
+@functools.cache
+def _loop_flags(tree: ast.Module) -> set[object]:
+    tests = (node.test for node in syntax.nodes_of(tree) if isinstance(node, ast.While))
+    return set[object]().union(*map(syntax.words, tests))
+
+
+def _stops(body: list[ast.stmt], tree: ast.Module) -> bool:
+    flags = (each for each in body if isinstance(each, ast.Assign) and type(getattr(each.value, "value", 0)) is bool)
+    names = {word for flag in flags for word in syntax.words(flag.targets[0]) - {"self"} if type(word) is str}
+    working = [each for each in body if not (isinstance(each, ast.Return) and _trains([each], tree))]
+    return syntax.leaves(working) or any("stop" in name or name in _loop_flags(tree) for name in names)
+
+
+def _trains(body: list[ast.stmt], tree: ast.Module) -> bool:
+    return any(syntax.trains(each, tree) for each in body)
+
+
+def _collects(body: list[ast.stmt], test: ast.expr) -> bool:
+    calls = {syntax.called_name(each.value) for each in body if isinstance(each, ast.Expr)}
+    return not calls.isdisjoint(_COLLECTING) and _places(test).isdisjoint(place for place, _ in _changes(body))
+
+
+def _improves(body: list[ast.stmt], statement: ast.If) -> bool:
+    """It keeps the best score so far, or sets back a count of bad turns. One assignment alone may be a clamp."""
+    if len(_changes([statement])) < 2 or _has_a_target(statement.test):
+        return False
+    tested = _places(statement.test)
+    counted = {ast.unparse(node.target) for node in ast.walk(statement) if isinstance(node, ast.AugAssign)}
+    return any(
+        (place in counted and _is_zero(value)) or (place in tested and ast.unparse(value) in tested - {place})
+        for place, value in _changes(body)
+    )
+
+
+def _of_an_if(statement: ast.If, outer: ast.AST, tree: ast.Module) -> tuple[_Ways, Purpose]:
+    bodies = {True: statement.body, False: statement.orelse}
+    if isinstance(outer, ast.While) and isinstance(statement.body[-1], (ast.Break, ast.Return)):
+        return (), Purpose.CHOOSES  # it may be the only way out
+    if syntax.leaves(statement.body) and not statement.orelse:  # it guards what follows
+        block = next(value for _, value in ast.iter_fields(outer) if isinstance(value, list) and statement in value)
+        bodies[False] = block[block.index(statement) + 1 :]
+        is_result = bodies[False] and isinstance(getattr(bodies[False][-1], "value", None), (ast.Name, ast.Tuple))
+        bodies[False] = bodies[False][:-1] if is_result else bodies[False]
+    bodies = {way: body for way, body in bodies.items() if not _stops(body, tree)}
+    marks: dict[Purpose, Callable[[list[ast.stmt]], bool]] = {
+        Purpose.IMPROVES: lambda body: _improves(body, statement),
+        Purpose.TRAINS: lambda body: _trains(body, tree),
+        Purpose.SELECTS: lambda body: _collects(body, statement.test),
+    }
+    for purpose, is_marked in marks.items():
+        if len(ways := tuple(way for way, body in bodies.items() if is_marked(body))) == 1:
+            return ways, purpose
+    return tuple(bodies), Purpose.CHOOSES
+
+
+def _of_an_expression(node: ast.IfExp) -> tuple[_Ways, Purpose]:
+    for way, own, other in ((True, node.body, node.orelse), (False, node.orelse, node.body)):
+        if _is_zero(own) and isinstance(getattr(other, "op", None), ast.Add) and not _has_a_target(node.test):
+            return (way,), Purpose.IMPROVES
+    return (True, False), Purpose.CHOOSES
+
+
+def _tests(node: ast.AST, outer: ast.AST, tree: ast.Module) -> list[tuple[ast.expr, _Ways, Purpose]]:
+    """Return each of its own, with the outcomes to try."""
+    if isinstance(node, ast.comprehension):
+        return [(test, (True,), Purpose.SELECTS) for test in node.ifs]
+    if isinstance(node, ast.Lambda) and syntax.called_name(outer) == "filter":
+        return [(node.body, (True,), Purpose.SELECTS)]
+    if not isinstance(node, (ast.If, ast.IfExp, ast.While)) or not any(_comparisons(node.test)):
+        return []
+    if isinstance(node, ast.While):
+        return [(node.test, (True,), Purpose.REPEATS)]
+    return [(node.test, *(_of_an_if(node, outer, tree) if isinstance(node, ast.If) else _of_an_expression(node)))]
+
+
+@functools.cache
+def of(tree: ast.Module) -> dict[Position, Ranking]:
+    found: dict[Position, Ranking] = {}
+    waiting: list[tuple[ast.AST, ...]] = [(tree, each) for each in tree.body]
+    while waiting:
+        *_, outer, node = around = waiting.pop()
+        if getattr(node, "name", None) == "forward":  # checkpointing runs it again, and it has to go the same way
+            continue
+        waiting += [(*around, child) for child in ast.iter_child_nodes(node)]
+        for test, ways, purpose in _tests(node, outer, tree):
+            for comparison, holds in _comparisons(test) if ways else ():
+                if isinstance(comparison, ast.Compare) or purpose is Purpose.IMPROVES:
+                    outcomes = tuple(way == holds for way in ways)
+                    found[comparison.lineno, comparison.col_offset] = Ranking(comparison, outcomes, purpose, around)
+    return found
+
+
+def _given_unknown_values(function: ast.FunctionDef, is_method: bool) -> set[str]:
+    """Return those of its parameters."""
+    parameters, found = [each.arg for each in function.args.args[is_method and not function.decorator_list :]], set()
+    for filename in unknown_flow.tainted.lines.keys() & user_code.trees.keys():
+        flow, nodes = unknown_flow.flow(filename), syntax.nodes_of(user_code.trees[filename])
+        for call in (node for node in nodes if isinstance(node, ast.Call)):
+            is_of_an_object = function.name == "__call__" and ast.unparse(call.func) in flow.holders
+            if is_of_an_object or syntax.called_name(call) == function.name:
+                given = [*zip(parameters, call.args, strict=False), *((each.arg, each.value) for each in call.keywords)]
+                found |= {str(name) for name, value in given if flow.reaches(value)}
+    return found
+
+
+def is_unknown(filename: str, ranking: Ranking) -> bool:
+    """Names that are local to what stands around it count only here, since they may be as common as `x`."""
+    names: set[str] = set()
+    for outer, node in itertools.pairwise(ranking.around):
+        flow = unknown_flow.flow(filename, frozenset(names))
+        if isinstance(node, ast.FunctionDef):
+            names |= _given_unknown_values(node, isinstance(outer, ast.ClassDef))
+        sources = [(each.target, each.iter) for each in getattr(node, "generators", ())]
+        if isinstance(node, ast.Lambda) and isinstance(outer, ast.Call):
+            sources = [(node.args, items) for items in outer.args[1:]]
+        for target, items in sources:
+            names |= {word for word in syntax.words(target) if type(word) is str and flow.reaches(items)}
+    flow = unknown_flow.flow(filename, frozenset(names))
+    calls = (ast.unparse(node.func) for node in ast.walk(ranking.comparison) if isinstance(node, ast.Call))
+    may_read = not all(map(_NO_READ.search, calls))  # or else another part of its line has
+    return flow.reaches(ranking.comparison) if may_read else flow.names_one(ranking.comparison)

@@ -1,0 +1,174 @@
+"""Tests that a script makes of a loss or a score, which a rehearsal does not compute."""
+
+import pytest
+from small_loops import SETUP
+
+SCORES = """
+    import numpy as np
+
+    def score():
+        return model(ones(4).cuda()).mean().item()
+
+    def scores():
+        return model(ones(64).cuda()).mean(1).tolist()
+
+    def epoch_of_training(epoch):
+        for _ in range(100):
+            step(TOO_LONG if epoch == 90 else 16)
+"""
+SELECTIONS = {
+    "a comprehension": "kept = [at for at, each in enumerate(found) if each > 0.9]",
+    "filter": "kept = list(filter(lambda each: not each < 0.9, found))",
+    "a loop": "kept, least = [], 0.9\nfor each in found:\n    if each > least:\n        kept.append(each)",
+    "a guard": "kept = []\nfor each in found:\n    if each < 0.9:\n        continue\n    kept.append(each)",
+    "a count": "kept = range((np.array(found) > 0.9).sum())",
+}
+EARLY_STOPS = {
+    "an object that is called": """
+        class Stopper:
+            best, bad, has_stopped = None, 0, False
+            def __call__(self, loss):
+                if self.best is None:
+                    self.best = loss
+                elif loss >= self.best:
+                    self.bad += 1
+                    self.has_stopped = self.bad > 2
+                else:
+                    self.best, self.bad = loss, 0
+        stopper, epoch = Stopper(), 0
+        while not stopper.has_stopped:
+            epoch_of_training(epoch := epoch + 1)
+            stopper(model(ones(4).cuda()).mean().item())
+    """,
+    "a function that compares": """
+        class Run:
+            best, wait, is_over = 1e9, 0, False
+            def end_epoch(self, loss):
+                if np.less(loss, self.best):
+                    self.best, self.wait = loss, 0
+                else:
+                    self.wait += 1
+                self.is_over = self.wait > 2
+        run = Run()
+        for epoch in range(100):
+            epoch_of_training(epoch)
+            run.end_epoch(score())
+            if run.is_over:
+                break
+    """,
+    "a term of a while": """
+        best, bad, epoch = 1e9, 0, 0
+        while bad < 5 and epoch < 100:
+            epoch_of_training(epoch)
+            loss = score(); epoch += 1
+            has_improved, best = loss < best, min(loss, best)
+            bad = 0 if has_improved else bad + 1
+    """,
+    "a break in a while": """
+        epoch = 0
+        while True:
+            epoch_of_training(epoch := epoch + 1)
+            if score() < 0.6:
+                break
+            if epoch == 100:
+                break
+    """,
+    "a flag that ends a while": """
+        epoch, is_solved = 0, False
+        while not is_solved:
+            epoch_of_training(epoch := epoch + 1)
+            if score() > 195:
+                is_solved = True
+    """,
+    "an exception": """
+        best, bad = 1e9, 0
+        def look(loss):
+            global best, bad
+            bad, best = 0 if loss < best else bad + 1, min(loss, best)
+            if bad > 3:
+                raise SystemExit
+        for epoch in range(100):
+            epoch_of_training(epoch)
+            look(score())
+    """,
+    "a rate that falls on a plateau": """
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1)
+        for epoch in range(100):
+            epoch_of_training(epoch)
+            scheduler.step(score())
+            if optimizer.param_groups[0]["lr"] < 1e-6:
+                break
+    """,
+}
+BRANCHES = {
+    "one term of several": """
+        length = 16
+        for number in range(100_000):
+            step(length)
+            if number % 1000 == 999 and score() > 0.9:
+                length *= 2
+    """,
+    "a curriculum's method": """
+        class Curriculum:
+            length, goal = 16, 0.9
+            def update(self, accuracy):
+                if accuracy < self.goal:
+                    return
+                self.length *= 2
+        curriculum = Curriculum()
+        for _ in range(100):
+            for _ in range(100):
+                step(curriculum.length)
+            curriculum.update(score())
+    """,
+    "the other side": "for _ in range(100_000):\n    step(16 if score() < 0.9 else TOO_LONG)",
+    "a step that only a bad batch gets": """
+        for number in range(100_000):
+            tokens = ones(TOO_LONG if number == 90_000 else 16)
+            if score() > 1.0:
+                loss = model(tokens.cuda()).mean()
+                loss.backward()
+    """,
+}
+
+
+@pytest.mark.parametrize("code", SELECTIONS.values(), ids=SELECTIONS)
+def test_selection_by_scores_keeps_every_item(project, code):
+    assert (
+        project.rehearse(SETUP, SCORES, f"found = scores()\n{code}\nassert len(kept) == 64")
+        .fits()
+        .notes("real run may need less")
+    )
+
+
+@pytest.mark.parametrize("code", [*EARLY_STOPS.values(), *BRANCHES.values()], ids=[*EARLY_STOPS, *BRANCHES])
+def test_no_score_hides_the_step_that_runs_out(project, code):
+    assert project.rehearse(SETUP, SCORES, code).verdict == "out_of_memory"
+
+
+def test_tests_of_known_numbers_and_checks_for_divergence_are_left_alone(project):
+    script = """
+        def check(loss):
+            if loss < 1e4:
+                return
+            raise SystemExit("diverged")
+
+        def evaluate():
+            return score(), 3
+
+        began, turns = time.time(), 0
+        while time.time() - began < 600 and score() > 0.01:
+            step()
+            loss, count = evaluate()
+            check(loss)
+            assert [at for at in range(8) if at < count] == [0, 1, 2]
+            turns += 1
+        assert turns > 1000
+    """
+    project.rehearse(SETUP, SCORES, script).fits()
+
+
+def test_size_that_an_unknown_index_picks_is_no_fit(project):
+    script = "lengths = [16, 32, 64, TOO_LONG]\nat = model(ones(1).cuda())[0, :4].argmax().item()\n"
+    outcome = project.rehearse(SETUP, script + "model(torch.ones(lengths[at], dtype=torch.long).cuda())")
+    assert outcome.verdict == "inconclusive"
