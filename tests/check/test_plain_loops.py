@@ -297,7 +297,7 @@ def test_no_early_stop_fires_on_a_made_up_score(project):
         """,
     )
     assert outcome.failure["epoch"] == 7
-    assert outcome.notes("was made to go on")
+    assert outcome.notes("taken to improve")
 
 
 def test_model_left_on_the_card_is_named(project):

@@ -168,6 +168,57 @@ def test_tests_of_known_numbers_and_checks_for_divergence_are_left_alone(project
     project.rehearse(SETUP, SCORES, script).fits()
 
 
+KNOWN_ENDS = {
+    "a count of steps that comes back with a loss": """
+        def train(steps):
+            for _ in range(1000):
+                step()
+                steps += 1
+            return score(), steps
+        steps = 0
+        for epoch in range(1000):
+            loss, steps = train(steps)
+            if steps >= 100_000:
+                break
+        assert epoch == 99
+    """,
+    "a game that ends whatever is played": """
+        class Game:
+            moves = 0
+            def play(self, move):
+                self.moves += 1
+                return move, self.moves == 30
+        for _ in range(3):
+            game = Game()
+            for _ in range(1000):
+                step()
+                _, is_over = game.play(int(score()))
+                if is_over:
+                    break
+            assert game.moves == 30
+    """,
+    "episodes with no limit of their own": """
+        total = 0
+        for _ in range(3):
+            for _ in itertools.count():
+                step()
+                if score() < 0.6:
+                    break
+            while total < 10**7:
+                step()
+                total += 1
+                if score() < 0.6:
+                    break
+        assert total == 3
+    """,
+}
+
+
+@pytest.mark.parametrize("code", KNOWN_ENDS.values(), ids=KNOWN_ENDS)
+def test_loop_is_not_made_to_go_on_past(project, code):
+    project.rehearse(SETUP, SCORES, code).fits()
+
+
 def test_size_that_an_unknown_index_picks_is_no_fit(project):
     script = "lengths = [16, 32, 64, TOO_LONG]\nat = model(ones(1).cuda())[0, :4].argmax().item()\n"
     outcome = project.rehearse(SETUP, script + "model(torch.ones(lengths[at], dtype=torch.long).cuda())")

@@ -16,6 +16,11 @@ from oomless.protocol.channel import channel
 
 _TOLD_RISES = 5
 _OPEN_TURNS = 3  # of a `while` that only an unknown value ends
+_TAKEN = {
+    Purpose.SELECTS: "It was taken to keep every item, so the real run may need less.",
+    Purpose.TRAINS: "Its branch that trains was taken each time.",
+    Purpose.IMPROVES: "The score was taken to improve each time, so the real run may stop sooner.",
+}
 
 
 def _is_a_float(value: Any) -> bool:
@@ -73,9 +78,9 @@ class Branches:
         if not visits.is_unknown:
             return outcome
         first, purpose = ranking.outcomes[0], ranking.purpose if is_of_floats else Purpose.CHOOSES
-        if purpose is Purpose.SELECTS and outcome != first:
-            tainted.note_guessed_shape()
-            _caveat(filename, at[0], "It was taken to keep every item, so the real run may need less.")
+        if purpose in _TAKEN and outcome != first:
+            tainted.has_shape |= purpose is Purpose.SELECTS
+            _caveat(filename, at[0], _TAKEN[purpose])
         if purpose is Purpose.REPEATS:
             outcome = first if visits.outcomes[first] < _OPEN_TURNS else outcome
         elif purpose is not Purpose.CHOOSES or self._may_need_more(filename, at[0], visits.peaks):
@@ -127,25 +132,31 @@ def _way_on(filename: str, line: int, flow: unknown_flow.Flow) -> bool | None:
         return None
     body_leaves, rest_leaves = syntax.leaves(statement.body), syntax.leaves(statement.orelse)
     return (
-        rest_leaves
-        if body_leaves != rest_leaves and _has_a_limit(syntax.loops_around(filename, line)[0], flow)
-        else None
+        rest_leaves if body_leaves != rest_leaves and _has_a_limit(syntax.loops_around(filename, line), flow) else None
     )
 
 
 @functools.cache
 def _is_spare_term(filename: str, line: int, at: int, flow: unknown_flow.Flow) -> bool:
-    loop = syntax.loops_around(filename, line)[0]
-    return isinstance(loop, ast.While) and flow.steers(_terms(loop)[at]) and _has_a_limit(loop, flow)
+    loops = syntax.loops_around(filename, line)
+    return isinstance(loops[0], ast.While) and flow.steers(_terms(loops[0])[at]) and _has_a_limit(loops, flow)
 
 
 def _terms(loop: ast.While) -> list[ast.expr]:
     return test.values if isinstance(test := loop.test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
 
 
-def _has_a_limit(loop: syntax.Loop, flow: unknown_flow.Flow) -> bool:
-    """Return whether it ends although no unknown value says so."""
-    if isinstance(loop, ast.For):
+def _has_a_limit(loops: list[syntax.Loop], flow: unknown_flow.Flow) -> bool:
+    """Return whether each pass of the innermost ends although no unknown value says so."""
+    loop, *outer = loops
+    if isinstance(loop, ast.For) and syntax.called_name(loop.iter) != "count":
         return True
-    exits = [each.test for each in loop.body if isinstance(each, ast.If) and isinstance(each.body[-1], ast.Break)]
-    return any(isinstance(each, ast.Compare) and not flow.steers(each) for each in (*_terms(loop), *exits))
+    tests = [each.test for each in loop.body if isinstance(each, ast.If) and isinstance(each.body[-1], ast.Break)]
+    tests += _terms(loop) if isinstance(loop, ast.While) else []
+    limits = [each for each in tests if isinstance(each, ast.Compare) and not flow.steers(each)]
+    if not outer or isinstance(loop, ast.For):
+        return bool(limits)
+    # A count of all steps is no limit to one episode.
+    assignments = (each for each in outer[0].body if isinstance(each, ast.Assign))
+    own = set[object]().union(*(syntax.words(each.targets[0]) for each in assignments)) - {None, "self"}
+    return any(not own.isdisjoint(syntax.words(each)) for each in limits)

@@ -83,7 +83,8 @@ class Place:
                 self.outer.written = tuple.__new__(kind, items)
                 self.outer.write(self.outer.written)
         elif issubclass(kind, (dict, list)):
-            (dict if issubclass(kind, dict) else list).__setitem__(holder, self.key, value)
+            with contextlib.suppress(IndexError):  # the same jump has shortened the list
+                (dict if issubclass(kind, dict) else list).__setitem__(holder, self.key, value)
         elif issubclass(kind, type):
             type.__setattr__(holder, self.key, value)
         elif isinstance(self.key, str):

@@ -121,8 +121,8 @@ def _improves(body: list[ast.stmt], statement: ast.If) -> bool:
 
 def _of_an_if(statement: ast.If, outer: ast.AST, tree: ast.Module) -> tuple[_Ways, Purpose]:
     bodies = {True: statement.body, False: statement.orelse}
-    if isinstance(outer, ast.While) and isinstance(statement.body[-1], (ast.Break, ast.Return)):
-        return (), Purpose.CHOOSES  # it may be the only way out
+    if isinstance(outer, syntax.Loop) and isinstance(statement.body[-1], (ast.Break, ast.Return)):
+        return (), Purpose.CHOOSES  # only the loop's limit tells whether it may go on
     if syntax.leaves(statement.body) and not statement.orelse:  # it guards what follows
         block = next(value for _, value in ast.iter_fields(outer) if isinstance(value, list) and statement in value)
         bodies[False] = block[block.index(statement) + 1 :]

@@ -23,6 +23,10 @@ class Flow:
     def reaches(self, node: ast.AST) -> bool:
         return _holds(node, self.lines) or self.names_one(node)
 
+    def gives_one(self, node: ast.AST) -> bool:
+        """The same, of a part of a line. Only a call reads one."""
+        return self.reaches(node) if ast.Call in map(type, ast.walk(node)) else self.names_one(node)
+
     def names_one(self, node: ast.AST) -> bool:
         named = _words(node) & self.computed
         if not named or (named <= self.holders and syntax.called_name(node) == "len"):
@@ -156,6 +160,42 @@ def _paths(statement: ast.AST) -> set[str]:
     return {ast.unparse(call.args[-1]) for call in calls if isinstance(call, ast.Call) and call.args}
 
 
+def _depends_on_its_arguments(result: ast.expr, function: ast.FunctionDef, is_method: bool) -> bool:
+    parameters = [each.arg for each in (*function.args.args, *function.args.kwonlyargs)]
+    nodes, names, count = syntax.nodes_of(function), set(parameters[is_method:]), 0
+    while count != (count := len(names)):
+        flows = (flow for node in nodes for flow in syntax.flows(node))
+        names |= {word for target, value in flows if not names.isdisjoint(_words(value)) for word in _words(target)}
+        names.difference_update(parameters[:is_method])
+    tests = (node.test for node in nodes if isinstance(node, (ast.If, ast.While)))
+    return any(not names.isdisjoint(_words(each)) for each in (result, *tests))
+
+
+def _computed_by(statement: ast.AST, found: Flow, tree: ast.Module) -> set[str]:
+    """A function of the same file may return a count of steps beside a loss."""
+    call = getattr(statement, "value", None)
+    if call is None or isinstance(call, ast.Constant) or not found.reaches(call):
+        return set()
+    functions = syntax.functions(tree).get(syntax.called_name(call) or "", [])
+    if not isinstance(statement, ast.Assign) or len(functions) != 1 or found.names_one(call.func):
+        return _written(statement)
+    target, function = statement.targets[0], functions[0]
+    targets = target.elts if isinstance(target, ast.Tuple) else [target]
+    results = [node.value for node in syntax.nodes_of(function) if isinstance(node, ast.Return) and node.value]
+    rows = [getattr(each, "elts", []) if targets[1:] else [each] for each in results]
+    if {*map(len, rows)} != {len(targets)} or not all(map(syntax.is_place, targets)):
+        return _written(statement)
+    is_given_one = any(map(found.gives_one, (*call.args, *(each.value for each in call.keywords))))
+    return {
+        ast.unparse(place)
+        for row in rows
+        for place, result in zip(targets, row, strict=True)
+        if found.gives_one(result)
+        or not _words(result).isdisjoint(found.chosen)
+        or (is_given_one and _depends_on_its_arguments(result, function, isinstance(call.func, ast.Attribute)))
+    }
+
+
 @functools.cache
 def _flow(filename: str, lines: frozenset[int], names: frozenset[str]) -> Flow:
     if lines and "ReduceLROnPlateau" in syntax.words(user_code.trees[filename]):
@@ -166,11 +206,10 @@ def _flow(filename: str, lines: frozenset[int], names: frozenset[str]) -> Flow:
         before, holders, chosen = found, set(found.holders), set(found.chosen)
         assigned = set(found.computed - found.holders)
         for statement in statements:
-            value = getattr(statement, "value", None)
             is_over_values = isinstance(statement, ast.For) and not _words(statement.iter).isdisjoint(found.computed)
-            is_computed = value is not None and not isinstance(value, ast.Constant) and found.reaches(value)
-            if is_over_values or is_computed:
-                assigned |= _written(statement)
+            assigned |= (
+                _written(statement) if is_over_values else _computed_by(statement, found, user_code.trees[filename])
+            )
             holders |= _receiver(statement, found)
             if isinstance(statement, ast.If) and found.steers(statement.test):
                 chosen |= _paths(statement).union(*map(_written, ast.walk(statement)))
