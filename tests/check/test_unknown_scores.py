@@ -91,6 +91,14 @@ EARLY_STOPS = {
             epoch_of_training(epoch)
             look(score())
     """,
+    "an exit at a target": """
+        def look(loss):
+            if loss < 0.6:
+                raise SystemExit
+        for epoch in range(100):
+            epoch_of_training(epoch)
+            look(score())
+    """,
     "a rate that falls on a plateau": """
         scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1)
         for epoch in range(100):
@@ -120,6 +128,17 @@ BRANCHES = {
             for _ in range(100):
                 step(curriculum.length)
             curriculum.update(score())
+    """,
+    "a callback that a library calls": """
+        class Callback:
+            length = 16
+            def on_evaluate(self, metrics):
+                if metrics["eval_loss"] < 0.1:
+                    self.length *= 2
+        callback = Callback()
+        for _ in range(100):
+            step(callback.length)
+            getattr(callback, "on_evaluate")({"eval_loss": score()})
     """,
     "the other side": "for _ in range(100_000):\n    step(16 if score() < 0.9 else TOO_LONG)",
     "a step that only a bad batch gets": """
@@ -215,7 +234,7 @@ KNOWN_ENDS = {
 
 
 @pytest.mark.parametrize("code", KNOWN_ENDS.values(), ids=KNOWN_ENDS)
-def test_loop_is_not_made_to_go_on_past(project, code):
+def test_loop_is_not_made_to_pass_its_own_end(project, code):
     project.rehearse(SETUP, SCORES, code).fits()
 
 

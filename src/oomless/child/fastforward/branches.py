@@ -16,10 +16,12 @@ from oomless.protocol.channel import channel
 
 _TOLD_RISES = 5
 _OPEN_TURNS = 3  # of a `while` that only an unknown value ends
+_WENT_ON = "It was made to go on."
 _TAKEN = {
     Purpose.SELECTS: "It was taken to keep every item, so the real run may need less.",
     Purpose.TRAINS: "Its branch that trains was taken each time.",
     Purpose.IMPROVES: "The score was taken to improve each time, so the real run may stop sooner.",
+    Purpose.GOES_ON: _WENT_ON,
 }
 
 
@@ -53,7 +55,7 @@ class Branches:
     def decide(self, filename: str, line: int, outcome: bool) -> bool:
         """Of an `if` in a training loop."""
         if (way := _way_on(filename, line, unknown_flow.flow(filename))) not in (None, outcome):
-            _caveat(filename, line, "It was made to go on.")
+            _caveat(filename, line, _WENT_ON)
             outcome = bool(way)
         self._outcomes.setdefault((filename, line), set()).add(outcome)
         return outcome
@@ -61,7 +63,7 @@ class Branches:
     def decide_term(self, filename: str, line: int, at: int, outcome: bool) -> bool:
         if outcome or not _is_spare_term(filename, line, at, unknown_flow.flow(filename)):
             return outcome
-        _caveat(filename, line, "It was made to go on.")
+        _caveat(filename, line, _WENT_ON)
         return True
 
     def note_side(self, value: Any) -> None:

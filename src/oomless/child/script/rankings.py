@@ -7,6 +7,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from oomless.child.script import syntax, unknown_flow, user_code
 from oomless.child.script.selections import Position
@@ -14,6 +15,7 @@ from oomless.child.script.selections import Position
 Comparison = ast.Compare | ast.Call  # such as `is_better(score, best)`
 _Ways = tuple[bool, ...]
 _NO_READ = re.compile("time|monotonic|perf_counter|random")
+_METRIC = re.compile(r"loss|(eval|val|train)_\w+")
 _COLLECTING = ("append", "appendleft", "extend", "add", "put")
 
 
@@ -21,7 +23,8 @@ class Purpose(enum.Enum):
     CHOOSES = enum.auto()  # each of its outcomes is tried
     SELECTS = enum.auto()  # its one outcome keeps an item
     TRAINS = enum.auto()  # only that one does
-    IMPROVES = enum.auto()  # only that one keeps a run from stopping early
+    IMPROVES = enum.auto()  # only that one keeps a count of bad turns from rising
+    GOES_ON = enum.auto()  # the other ends the run
     REPEATS = enum.auto()  # of a `while`
 
 
@@ -91,11 +94,22 @@ def _loop_flags(tree: ast.Module) -> set[object]:
     return set[object]().union(*map(syntax.words, tests))
 
 
+def _is_a_flag(node: ast.AST) -> TypeGuard[ast.Assign]:
+    return isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant) and type(node.value.value) is bool
+
+
 def _stops(body: list[ast.stmt], tree: ast.Module) -> bool:
-    flags = (each for each in body if isinstance(each, ast.Assign) and type(getattr(each.value, "value", 0)) is bool)
+    flags = filter(_is_a_flag, body)
     names = {word for flag in flags for word in syntax.words(flag.targets[0]) - {"self"} if type(word) is str}
     working = [each for each in body if not (isinstance(each, ast.Return) and _trains([each], tree))]
     return syntax.leaves(working) or any("stop" in name or name in _loop_flags(tree) for name in names)
+
+
+def _ends_the_run(body: list[ast.stmt], tree: ast.Module) -> bool:
+    """By an exit, or by a flag that is also set for another reason."""
+    flags = [ast.unparse(node) for node in syntax.nodes_of(tree) if _is_a_flag(node)]
+    is_shared = any(flags.count(ast.unparse(each)) > 1 for each in body if _is_a_flag(each))
+    return is_shared or syntax.leaves([each for each in body if isinstance(each, (ast.Raise, ast.Expr))])
 
 
 def _trains(body: list[ast.stmt], tree: ast.Module) -> bool:
@@ -137,7 +151,8 @@ def _of_an_if(statement: ast.If, outer: ast.AST, tree: ast.Module) -> tuple[_Way
     for purpose, is_marked in marks.items():
         if len(ways := tuple(way for way, body in bodies.items() if is_marked(body))) == 1:
             return ways, purpose
-    return tuple(bodies), Purpose.CHOOSES
+    ends = len(bodies) == 1 and _ends_the_run(statement.orelse if True in bodies else statement.body, tree)
+    return tuple(bodies), Purpose.GOES_ON if ends else Purpose.CHOOSES
 
 
 def _of_an_expression(node: ast.IfExp) -> tuple[_Ways, Purpose]:
@@ -197,6 +212,8 @@ def is_unknown(filename: str, ranking: Ranking) -> bool:
         flow = unknown_flow.flow(filename, frozenset(names))
         if isinstance(node, ast.FunctionDef):
             names |= _given_unknown_values(node, isinstance(outer, ast.ClassDef))
+            keys = syntax.words(node) if node.name.startswith("on_") else ()  # a library calls it with its metrics
+            names |= {repr(key) for key in keys if _METRIC.fullmatch(str(key))}
         sources = [(each.target, each.iter) for each in getattr(node, "generators", ())]
         if isinstance(node, ast.Lambda) and isinstance(outer, ast.Call):
             sources = [(node.args, items) for items in outer.args[1:]]
