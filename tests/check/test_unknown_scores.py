@@ -201,6 +201,22 @@ KNOWN_ENDS = {
                 break
         assert epoch == 99
     """,
+    "settings that were made before any score": """
+        def train(epoch, smoothing):
+            if smoothing > 0.0:
+                print(1 / smoothing)
+            step()
+        def main():
+            schedule = []
+            epochs, smoothing = max(schedule, default=100), float(sum(schedule))
+            for epoch in range(epochs):
+                train(epoch, smoothing)
+                schedule.append(score())
+                if epoch >= 50:
+                    break
+            assert epoch == 50
+        main()
+    """,
     "a game that ends whatever is played": """
         class Game:
             moves = 0

@@ -76,7 +76,10 @@ class Branches:
         if not (is_of_floats or (is_in_training and ranking.may_rank_a_count)):
             return outcome
         if not visits.is_unknown and visits.line_count != tainted.line_count:
-            visits.line_count, visits.is_unknown = tainted.line_count, rankings.is_unknown(filename, ranking)
+            visits.line_count, visits.is_unknown = (
+                tainted.line_count,
+                rankings.is_unknown(filename, ranking, is_of_floats),
+            )
         if not visits.is_unknown:
             return outcome
         first, purpose = ranking.outcomes[0], ranking.purpose if is_of_floats else Purpose.CHOOSES

@@ -205,8 +205,8 @@ def _given_unknown_values(function: ast.FunctionDef, is_method: bool) -> set[str
     return found
 
 
-def is_unknown(filename: str, ranking: Ranking) -> bool:
-    """Names that are local to what stands around it count only here, since they may be as common as `x`."""
+def _local_names(filename: str, ranking: Ranking) -> frozenset[str]:
+    """Return the parameters and items around it that hold an unknown value. They may be as common as `x`."""
     names: set[str] = set()
     for outer, node in itertools.pairwise(ranking.around):
         flow = unknown_flow.flow(filename, frozenset(names))
@@ -219,7 +219,11 @@ def is_unknown(filename: str, ranking: Ranking) -> bool:
             sources = [(node.args, items) for items in outer.args[1:]]
         for target, items in sources:
             names |= {word for word in syntax.words(target) if type(word) is str and flow.reaches(items)}
-    flow = unknown_flow.flow(filename, frozenset(names))
+    return frozenset(names)
+
+
+def is_unknown(filename: str, ranking: Ranking, is_of_floats: bool) -> bool:
+    flow = unknown_flow.flow(filename, _local_names(filename, ranking) if is_of_floats else frozenset())
     calls = (ast.unparse(node.func) for node in ast.walk(ranking.comparison) if isinstance(node, ast.Call))
     may_read = not all(map(_NO_READ.search, calls))  # or else another part of its line has
     return flow.reaches(ranking.comparison) if may_read else flow.names_one(ranking.comparison)

@@ -196,20 +196,37 @@ def _computed_by(statement: ast.AST, found: Flow, tree: ast.Module) -> set[str]:
     }
 
 
+def _past(block: list[ast.stmt], lines: frozenset[int], tree: ast.Module) -> set[ast.AST]:
+    """Return what has run once and for all before the first of these lines, in a block that runs only once."""
+    found: set[ast.AST] = set()
+    for statement in (each for each in block if not isinstance(each, (ast.FunctionDef, ast.ClassDef))):
+        if not _holds(statement, lines):
+            nodes = list(ast.walk(statement))
+            found.update(() if ast.FunctionDef in map(type, nodes) else nodes)
+            continue
+        if isinstance(statement, (ast.If, ast.With, ast.Try)):
+            return found | _past(statement.body, lines, tree)
+        name = syntax.called_name(getattr(statement, "value", statement))
+        functions = syntax.functions(tree).get(name or "", [])
+        is_once = len(functions) == [*map(syntax.called_name, syntax.nodes_of(tree))].count(name) == 1
+        return found | _past(functions[0].body, lines, tree) if is_once else found
+    return set()
+
+
 @functools.cache
 def _flow(filename: str, lines: frozenset[int], names: frozenset[str]) -> Flow:
     if lines and "ReduceLROnPlateau" in syntax.words(user_code.trees[filename]):
         names |= {repr("lr")}
     found, before = Flow(lines, names, frozenset(), frozenset()), None
-    statements = [node for node in ast.walk(user_code.trees[filename]) if isinstance(node, (ast.stmt, ast.NamedExpr))]
+    tree = user_code.trees[filename]
+    past = _past(tree.body, lines, tree)
+    statements = [node for node in ast.walk(tree) if isinstance(node, (ast.stmt, ast.NamedExpr)) and node not in past]
     while (lines or names) and found != before:
         before, holders, chosen = found, set(found.holders), set(found.chosen)
         assigned = set(found.computed - found.holders)
         for statement in statements:
             is_over_values = isinstance(statement, ast.For) and not _words(statement.iter).isdisjoint(found.computed)
-            assigned |= (
-                _written(statement) if is_over_values else _computed_by(statement, found, user_code.trees[filename])
-            )
+            assigned |= _written(statement) if is_over_values else _computed_by(statement, found, tree)
             holders |= _receiver(statement, found)
             if isinstance(statement, ast.If) and found.steers(statement.test):
                 chosen |= _paths(statement).union(*map(_written, ast.walk(statement)))
