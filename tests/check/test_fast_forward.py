@@ -567,6 +567,40 @@ def test_late_step_of_a_loop_in_an_installed_package_is_run(project, is_late):
     assert outcome.report["steps_run"] < 100
 
 
+@pytest.mark.parametrize("count", ["own.tick()", "own.Meter().tick()", "own.later()", "tock()"])
+def test_counter_in_another_module_of_the_project_moves_with_a_skip(project, count):
+    own = """
+        calls, counts, shared = 0, [0], {"steps": 0}
+        def tick():
+            global calls
+            calls += 1
+            return calls
+        class Meter:
+            def tick(self, state={"calls": 0}):
+                state["calls"] += 1
+                return state["calls"]
+        later = lambda: counts.__setitem__(0, counts[0] + 1) or counts[0]
+    """
+    project.write("own.py", own)
+    script = f"""
+        import own
+        def tock():
+            own.shared["steps"] += 1
+            return own.shared["steps"]
+        for _ in range(100_000):
+            step()
+            number = {count}
+        assert {count} == 100_001
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 100
+
+
+def test_steps_without_an_optimizer_are_counted(project):
+    script = "del optimizer\nfor _ in range(1000):\n    model(ones(4).cuda()).mean().backward()"
+    coverage = project.rehearse(SETUP, script).fits().report["coverage"]
+    assert coverage["steps_run"] + coverage["steps_skipped"] == 1000 > coverage["steps_run"]
+
+
 @pytest.mark.parametrize(
     "is_late", ["3.77e5 <= number < 3.771e5", "int(float(number) / 1000) == 377", "numpy.isclose(number, 377_000)"]
 )

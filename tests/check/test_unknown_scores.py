@@ -209,7 +209,7 @@ KNOWN_ENDS = {
         def main():
             schedule = []
             epochs, smoothing = max(schedule, default=100), float(sum(schedule))
-            for epoch in range(epochs):
+            for epoch in itertools.islice(itertools.count(), epochs):
                 train(epoch, smoothing)
                 schedule.append(score())
                 if epoch >= 50:

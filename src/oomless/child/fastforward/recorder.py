@@ -145,7 +145,7 @@ class Recorder:
                     snapshot.add((loop.site, "result"), stack.read(frame, (loop.statement.slot or 0) - 1))
         for name, module in list(sys.modules.items()) if len(user_code.trees) > 1 else ():
             if state.attributes(module).get("__file__") in user_code.trees:
-                snapshot.add(("globals", name), Globals(vars(module)))
+                snapshot.add(("globals", name), Globals(vars(module), is_running=False))
                 vars(module).setdefault("len", length)
         snapshot.add("hidden", hidden_counters)
         self.read_meters(snapshot)

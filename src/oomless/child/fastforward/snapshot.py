@@ -158,21 +158,22 @@ class Snapshot:
         elif kind is functools.partial:
             take(None, enumerate((value.func, value.args, value.keywords)))
         elif kind is types.FunctionType:
-            is_users = value.__code__.co_filename in user_code.trees
-            take(None, enumerate((*(value.__closure__ or ()), value.__defaults__) if is_users else ()))
-            take(vars(value), vars(value).items())
+            if (value.__closure__ or value.__defaults__) and value.__code__.co_filename in user_code.trees:
+                take(None, enumerate((*(value.__closure__ or ()), value.__defaults__)))
+            if vars(value):
+                take(vars(value), vars(value).items())
         elif kind is types.CellType:
             take(value, [("cell_contents", contents) for contents in gc.get_referents(value)])
         elif issubclass(kind, types.ModuleType):
             if attributes(value).get("__file__") in user_code.trees:
-                self._waiting.append((name, Globals(vars(value)), None, depth))
+                self._waiting.append((name, Globals(vars(value), is_running=False), None, depth))
         elif kind is Globals:
             if id(value.names) not in self._seen:
                 self._seen.add(id(value.names))
-                take(value.names, [item for item in value.names.items() if not item[0].startswith("__")])
+                take(value.names, value.items())
             self._seen.discard(id(value))
         elif _is_users_class(value):
-            take(value, [item for item in vars(value).items() if not item[0].startswith("__")])
+            take(value, [item for item in vars(value).items() if item[0][:2] != "__" and not _is_a_method(item[1])])
 
     def _array(self, name: int, array: Any, place: Place | None, depth: int) -> None:
         is_tensor = type(array) is torch.Tensor
@@ -260,6 +261,15 @@ class Snapshot:
 @dataclass(frozen=True)
 class Globals:
     names: dict[str, Any]
+    is_running: bool = True
+
+    def items(self) -> list[tuple[str, Any]]:
+        """A project may have hundreds of modules, and a step can change only what some function names."""
+        items = [item for item in self.names.items() if not item[0].startswith("__")]
+        if self.is_running:
+            return items
+        own = syntax.words_in_functions(user_code.trees[self.names["__file__"]])
+        return [item for item in items if item[0] in own or syntax.is_taken_from_a_module([item[0]])]
 
 
 @functools.cache
@@ -276,6 +286,13 @@ def _reader(kind: type) -> Callable[..., None]:
     if kind in (*_CODE, Globals) or issubclass(kind, (types.ModuleType, type)):
         return Snapshot._code
     return Snapshot._bystander if _is_left_alone(kind) else Snapshot._object
+
+
+def _is_a_method(value: Any) -> bool:
+    """One that keeps nothing from call to call."""
+    if type(value) is not types.FunctionType or vars(value) or value.__code__.co_freevars not in ((), ("__class__",)):
+        return False
+    return {dict, list}.isdisjoint(map(type, value.__defaults__ or ()))
 
 
 def _is_left_alone(kind: type) -> bool:

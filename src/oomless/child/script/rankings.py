@@ -16,6 +16,7 @@ Comparison = ast.Compare | ast.Call  # such as `is_better(score, best)`
 _Ways = tuple[bool, ...]
 _NO_READ = re.compile("time|monotonic|perf_counter|random")
 _METRIC = re.compile(r"loss|(eval|val|train)_\w+")
+_LEAVES = (ast.Name, ast.Constant, ast.expr_context, ast.arguments)
 _COLLECTING = ("append", "appendleft", "extend", "add", "put")
 
 
@@ -170,6 +171,9 @@ def _tests(node: ast.AST, outer: ast.AST, tree: ast.Module) -> list[tuple[ast.ex
         return [(node.body, (True,), Purpose.SELECTS)]
     if not isinstance(node, (ast.If, ast.IfExp, ast.While)) or not any(_comparisons(node.test)):
         return []
+    is_of_calls = not any(isinstance(each, ast.Compare) for each, _ in _comparisons(node.test))
+    if is_of_calls and not (isinstance(node, ast.If) and _improves([*node.body, *node.orelse], node)):
+        return []  # such as `isinstance`
     if isinstance(node, ast.While):
         return [(node.test, (True,), Purpose.REPEATS)]
     return [(node.test, *(_of_an_if(node, outer, tree) if isinstance(node, ast.If) else _of_an_expression(node)))]
@@ -183,7 +187,7 @@ def of(tree: ast.Module) -> dict[Position, Ranking]:
         *_, outer, node = around = waiting.pop()
         if getattr(node, "name", None) == "forward":  # checkpointing runs it again, and it has to go the same way
             continue
-        waiting += [(*around, child) for child in ast.iter_child_nodes(node)]
+        waiting += [(*around, child) for child in ast.iter_child_nodes(node) if not isinstance(child, _LEAVES)]
         for test, ways, purpose in _tests(node, outer, tree):
             for comparison, holds in _comparisons(test) if ways else ():
                 if isinstance(comparison, ast.Compare) or purpose is Purpose.IMPROVES:

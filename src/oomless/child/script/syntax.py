@@ -186,8 +186,20 @@ def imported(tree: ast.Module) -> set[str]:
     return {name.partition(".")[0] for name in names}
 
 
-def _words_in_functions(tree: ast.Module) -> set[object]:
-    return set[object]().union(*(words(body) for some in functions(tree).values() for body in some))
+@functools.cache
+def words_in_functions(tree: ast.Module) -> set[object]:
+    kinds = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
+    return set[object]().union(*(words(node) for node in nodes_of(tree) if isinstance(node, kinds)))
+
+
+def _attributes_of_imports(tree: ast.Module) -> Iterator[str]:
+    bound = {(node.asname or node.name).partition(".")[0] for node in nodes_of(tree) if isinstance(node, ast.alias)}
+    for node in (each for each in nodes_of(tree) if isinstance(each, ast.Attribute)):
+        root = node.value
+        while isinstance(root, ast.Attribute):
+            root = root.value
+        if getattr(root, "id", None) in bound:
+            yield node.attr
 
 
 class _InAnyFile:
@@ -205,5 +217,6 @@ class _InAnyFile:
 
 
 is_named = _InAnyFile(words)  # one of these, as a name, an attribute or a key
-is_named_in_a_function = _InAnyFile(_words_in_functions)  # the same, for the part that a library can call
+is_named_in_a_function = _InAnyFile(words_in_functions)  # the same, for the part that a library can call
+is_taken_from_a_module = _InAnyFile(_attributes_of_imports)  # as in `utils.counter`
 is_imported = _InAnyFile(imported)

@@ -51,7 +51,8 @@ def _measured(request: Request, transcript: Transcript, usages: list[device_usag
     numbers = ranks.numbers(transcript)
     summaries = [summary for summary in summaries if not numbers.get(summary.pid)]
     skipped = sum((Counter(summary.skipped) for summary in summaries), Counter[str]())
-    steps_run = sum(summary.updates_run for summary in summaries)
+    # A script may update its weights by hand.
+    steps_run = sum(each.updates_run or each.backwards * ("training steps" in each.skipped) for each in summaries)
     report = replace(report, peak=peak, phases=phases, skipped=dict(skipped), steps_run=steps_run)
     largest = max(shares, key=lambda share: share.highest)
     return _with_owners(report, largest.breakdown, largest.highest[1])
