@@ -20,6 +20,34 @@ LOGS = {
                 records.append({"epoch": epoch, "batch": batch, "split": "train"})
         assert [(each["epoch"], each["batch"]) for each in records] == list(itertools.product(range(300), range(400)))
     """,
+    "records with fields of their own": """
+        import dataclasses
+        Pair, Entry = collections.namedtuple("Pair", "step loss"), dataclasses.make_dataclass("Entry", ["step"])
+        pairs, entries = [], []
+        for number in range(100_000):
+            step()
+            pairs.append(Pair(number, 0.5)), entries.append(Entry(number))
+        assert [each.step for each in pairs] == [each.step for each in entries] == list(range(100_000))
+    """,
+    "a dict by epoch and batch, and a list for each epoch": """
+        by_both, by_epoch = {}, collections.defaultdict(list)
+        for epoch in range(200):
+            for batch in range(500):
+                step()
+                by_both[epoch, batch] = 0.5
+                by_epoch[epoch].append(0.5)
+        assert list(by_both) == list(itertools.product(range(200), range(500)))
+        assert [len(by_epoch[epoch]) for epoch in range(200)] == [500] * 200
+    """,
+    "weights in safetensors": """
+        from safetensors.torch import load_file, save_file
+        for epoch in range(200):
+            for _ in range(500):
+                step()
+            save_file(model.state_dict(), f"epoch{epoch}.safetensors")
+        for epoch in range(180, 200):
+            model.load_state_dict(load_file(f"epoch{epoch}.safetensors"))
+    """,
     "labels, which do not count": """
         labels = []
         for number, (label,) in enumerate(DataLoader(TensorDataset(torch.arange(100_000) % 50))):

@@ -122,6 +122,8 @@ def resize(container: Any, size: int, period: int, shares: Sequence[float] = ())
         container.extend(repeats)
     else:
         keys = series.next_keys(list(itertools.islice(reversed(container), 3))[::-1], more)
+        if type(next(reversed(container))) is tuple:
+            keys = series.next_items(container, period, more)
         container.update(zip(keys or _uneven_keys(container, size, period), repeats, strict=False))
     return set(map(id, recent))
 

@@ -18,6 +18,7 @@ import torch
 from oomless.child.fastforward.traced import is_bystander
 from oomless.child.script import user_code
 from oomless.child.tracking.tracker import timeline
+from oomless.runtime.hooks.imports import when_imported
 from oomless.runtime.hooks.patching import around
 
 _MOST_FILES = 2000  # of one series
@@ -135,5 +136,10 @@ def install() -> None:
     for prepare, owners in calls.items():
         for owner, name in ((owner, name) for owner, names in owners.items() for name in names.split()):
             around(owner, name)(functools.partial(checkpoints.call, prepare))
+
+    def watch_safetensors(module: Any) -> None:
+        around(module, "safe_open")(functools.partial(checkpoints.call, checkpoints.before_reading))
+
+    when_imported("safetensors.torch", watch_safetensors)
     around(io, "open")(checkpoints.open)
     builtins.open = io.open

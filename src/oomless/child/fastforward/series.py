@@ -1,12 +1,14 @@
 """Keys and logged items that go on as the last ones did, so that a script finds the skipped steps in its history."""
 
 import collections
+import dataclasses
 import itertools
 import math
 import re
 from collections.abc import Reversible, Sequence
 from typing import Any
 
+from oomless.child.fastforward import state
 from oomless.child.fastforward.traced import TracedInt, plain
 
 _NUMBERED = re.compile(r"(.*?)(\d+)(\D*)")
@@ -48,10 +50,19 @@ def _stride(values: Sequence[Any], period: int) -> Any:
 
 def _fields(item: Any) -> dict[Any, Any]:
     """Of a record that holds nothing but numbers and texts, and so no memory."""
-    if type(item) not in (dict, list, tuple) or len(item) > _MOST_FIELDS:
-        return {}
-    fields = dict(item if type(item) is dict else enumerate(item))
-    return fields if all(each is None or isinstance(each, (int, float, str)) for each in fields.values()) else {}
+    kind = type(item)
+    is_row = kind in (list, tuple) or (issubclass(kind, tuple) and hasattr(kind, "_make"))
+    fields = item if kind is dict else state.attributes(item) if dataclasses.is_dataclass(kind) else {}
+    fields = dict(enumerate(item[: _MOST_FIELDS + 1])) if is_row else fields
+    are_plain = (each is None or isinstance(each, (int, float, str)) for each in fields.values())
+    return fields if len(fields) <= _MOST_FIELDS and all(are_plain) else {}
+
+
+def _record(kind: Any, fields: dict[Any, Any]) -> Any:
+    if issubclass(kind, (dict, list, tuple)):
+        return fields if kind is dict else getattr(kind, "_make", kind)(fields.values())
+    vars(record := object.__new__(kind)).update(fields)
+    return record
 
 
 def _column(numbers: list[Any], stride: Any, count: int) -> list[Any]:
@@ -73,5 +84,4 @@ def next_items(items: Reversible[Any], period: int, count: int) -> list[Any]:
     strides = {key: stride for key, values in fields.items() if (stride := _stride(values, period))}
     columns = [_column(fields[key][-period:], stride, count) for key, stride in strides.items()]
     rows = zip(itertools.cycle(records[-period:]), zip(*columns, strict=True))
-    found = (record | dict(zip(strides, numbers, strict=True)) for record, numbers in rows)
-    return [each if type(latest[-1]) is dict else type(latest[-1])(each.values()) for each in found]
+    return [_record(type(latest[-1]), record | dict(zip(strides, numbers, strict=True))) for record, numbers in rows]

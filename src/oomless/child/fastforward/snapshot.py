@@ -212,6 +212,8 @@ class Snapshot:
             is_long = size > (_MOST_ENTRIES if base is dict else _MOST_ITEMS)
             if is_left_out or is_long or self._names.of(name, ALL) in self._growing:
                 is_left_out |= self._has_shelves(name, values)
+        if base is dict and size and name in self._growing and self._names.of(name, ALL) not in self.readings:
+            self._newest_log(name, next(reversed(dict.values(container))), depth)
         if is_left_out:
             return
         if base in (list, tuple):
@@ -223,6 +225,11 @@ class Snapshot:
             self._take(name, container, list(dict.items(container)) if base is dict else (), depth)
         elif base is dict:
             self.dictionaries.append(container)
+
+    def _newest_log(self, name: int, entry: Any, depth: int) -> None:
+        """Steps may add to it, as in `losses[epoch].append(loss)`. Under its key it would be another in each epoch."""
+        if type(entry) is list and entry and type(entry[0]) in _NUMBERS:
+            self._waiting.append((self._names.of(name, ("newest", "entry")), entry, None, depth))
 
     def _has_shelves(self, name: int, values: Callable[[], Iterable[Any]]) -> bool:
         if (all_ := Shelves.among(values)) is not None:
