@@ -22,6 +22,9 @@ SELECTIONS = {
     "a loop": "kept, least = [], 0.9\nfor each in found:\n    if each > least:\n        kept.append(each)",
     "a guard": "kept = []\nfor each in found:\n    if each < 0.9:\n        continue\n    kept.append(each)",
     "a count": "kept = range((np.array(found) > 0.9).sum())",
+    "a function": "def is_sure(each):\n    return each > 0.9\nkept = [each for each in found if is_sure(each)]",
+    "a match": "guesses = model(ones(64).cuda()).argmax(1).cpu()\nkept = ones(64)[guesses == ones(64)]",
+    "a mismatch": "guesses = model(ones(64).cuda())[:, :2].argmax(1).cpu().numpy()\nkept, = np.where(guesses != 1)",
 }
 EARLY_STOPS = {
     "an object that is called": """
@@ -107,8 +110,49 @@ EARLY_STOPS = {
             if optimizer.param_groups[0]["lr"] < 1e-6:
                 break
     """,
+    "a flag that a library would test": """
+        control = type("Control", (), {})()
+        for epoch in range(100):
+            epoch_of_training(epoch)
+            control.should_training_stop = score() < 0.6
+            assert not getattr(control, "should_training_stop")
+    """,
 }
+GROWING = """
+    length = 16
+    for number in range(100_000):
+        step(length)
+        if number % 1000 == 999:
+            accuracy = score()
+            {}
+"""
+FLAGS = {
+    "a flag": "is_good = accuracy > 0.9; length *= 2 if is_good else 1",
+    "a flag of NumPy's": "is_bad = np.mean([accuracy]) < 0.9; length *= 1 if is_bad else 2; is_bad.all()",
+    "a truth value that is counted": "length *= 1 + (accuracy > 0.9)",
+    "a result": "length *= 2 if is_above(accuracy, 0.9) else 1",
+    "one of several results": "_, is_good = judged(accuracy); length *= 2 if is_good else 1",
+    "an argument": "length = longer(length, is_best=accuracy > 0.9)",
+}
+FLAG_FUNCTIONS = """
+    def is_above(value, goal):
+        return value > goal
+
+    def judged(value):
+        return value, bool(value > 0.9)
+
+    def longer(length, is_best):
+        if not is_best:
+            return length
+        return length * 2
+"""
 BRANCHES = {
+    "a term whose neighbour holds only late": """
+        for number in range(100_000):
+            step()
+            if score() > 0.9 and number > 90_000:
+                step(TOO_LONG)
+    """,
     "one term of several": """
         length = 16
         for number in range(100_000):
@@ -165,6 +209,11 @@ def test_no_score_hides_the_step_that_runs_out(project, code):
     assert project.rehearse(SETUP, SCORES, code).verdict == "out_of_memory"
 
 
+@pytest.mark.parametrize("code", FLAGS.values(), ids=FLAGS)
+def test_comparison_of_a_score_is_steered_wherever_it_is_tested(project, code):
+    assert project.rehearse(SETUP, SCORES, FLAG_FUNCTIONS, GROWING.format(code)).verdict == "out_of_memory"
+
+
 def test_tests_of_known_numbers_and_checks_for_divergence_are_left_alone(project):
     script = """
         def check(loss):
@@ -181,6 +230,10 @@ def test_tests_of_known_numbers_and_checks_for_divergence_are_left_alone(project
             loss, count = evaluate()
             check(loss)
             assert [at for at in range(8) if at < count] == [0, 1, 2]
+            is_sane, are_high = loss < 1e4, np.array([loss, loss]) > 0.9
+            assert is_sane and are_high.shape == (2,)
+            if are_high is None or not is_sane:
+                print("diverged")
             turns += 1
         assert turns > 1000
     """

@@ -29,6 +29,12 @@ def _is_a_float(value: Any) -> bool:
     return isinstance(value, float) or "float" in str(getattr(type(value), "dtype", None) and value.dtype)
 
 
+def _is_one_truth_value(value: Any) -> bool:
+    """One on the card is steered where it is read."""
+    is_on_host = getattr(value, "ndim", None) == 0 and getattr(value, "is_cpu", True)
+    return type(value) is bool or (is_on_host and "bool" in str(value.dtype))
+
+
 def _caveat(filename: str, line: int, taken: str) -> None:
     channel.caveat(
         f"The test at {user_code.site(filename, line)} reads values that a rehearsal does not compute. {taken}"
@@ -41,13 +47,14 @@ class _Visits:
 
     line_count: int = 0  # of the lines that had read an unknown value, when `is_unknown` was worked out
     is_unknown: bool = False
-    peaks: list[int] = field(default_factory=list)  # of the whole run, each time that its first outcome was taken
-    outcomes: collections.Counter[bool] = field(default_factory=collections.Counter)
+    count: int = 0  # since then
+    # Of the whole run, each time that an outcome was tried.
+    peaks: dict[bool, list[int]] = field(default_factory=lambda: collections.defaultdict(list))
 
 
 class Branches:
     def __init__(self) -> None:
-        self._outcomes: dict[tuple[str, int], set[bool]] = {}  # of each test, by its file and line
+        self._outcomes: dict[tuple[str, int], collections.Counter[bool]] = {}  # of each test, by its file and line
         self._visits: dict[tuple[str, Position], _Visits] = collections.defaultdict(_Visits)
         self._has_seen_a_float = False
         self.peak_bytes: Callable[[], int] = lambda: 0
@@ -57,7 +64,7 @@ class Branches:
         if (way := _way_on(filename, line, unknown_flow.flow(filename))) not in (None, outcome):
             _caveat(filename, line, _WENT_ON)
             outcome = bool(way)
-        self._outcomes.setdefault((filename, line), set()).add(outcome)
+        self._outcomes.setdefault((filename, line), collections.Counter())[outcome] += 1
         return outcome
 
     def decide_term(self, filename: str, line: int, at: int, outcome: bool) -> bool:
@@ -69,12 +76,20 @@ class Branches:
     def note_side(self, value: Any) -> None:
         self._has_seen_a_float = self._has_seen_a_float or _is_a_float(value)
 
-    def rank(self, filename: str, at: Position, outcome: bool, is_in_training: bool) -> bool:
+    def rank(self, filename: str, at: Position, value: Any, is_in_training: bool) -> Any:
         """Whole numbers are steered less, since the source may only seem to taint an index or a length."""
-        ranking, visits = rankings.of(user_code.trees[filename])[at], self._visits[filename, at]
+        ranking = rankings.of(user_code.trees[filename])[at]
         is_of_floats, self._has_seen_a_float = self._has_seen_a_float or ranking.has_a_float, False
         if not (is_of_floats or (is_in_training and ranking.may_rank_a_count)):
-            return outcome
+            return value
+        if not ranking.is_kept:
+            return self._steered(filename, at, bool(value), is_of_floats)
+        if _is_one_truth_value(value) and self._steered(filename, at, bool(value), is_of_floats) != bool(value):
+            return value ^ True  # which keeps its type
+        return value
+
+    def _steered(self, filename: str, at: Position, outcome: bool, is_of_floats: bool) -> bool:
+        ranking, visits = rankings.of(user_code.trees[filename])[at], self._visits[filename, at]
         if not visits.is_unknown and visits.line_count != tainted.line_count:
             visits.line_count, visits.is_unknown = (
                 tainted.line_count,
@@ -86,19 +101,21 @@ class Branches:
         if purpose in _TAKEN and outcome != first:
             tainted.has_shape |= purpose is Purpose.SELECTS
             _caveat(filename, at[0], _TAKEN[purpose])
-        if purpose is Purpose.REPEATS:
-            outcome = first if visits.outcomes[first] < _OPEN_TURNS else outcome
-        elif purpose is not Purpose.CHOOSES or self._may_need_more(filename, at[0], visits.peaks):
-            outcome = first
-        elif is_of_floats:
-            outcome = next((each for each in ranking.outcomes if not visits.outcomes[each]), outcome)
-        visits.outcomes[outcome] += 1
-        return outcome
+        if purpose is Purpose.CHOOSES:
+            tried = ranking.outcomes if is_of_floats else [first]
+            return next((each for each in tried if self._may_need_more(filename, ranking, each)), outcome)
+        visits.count += 1
+        return outcome if purpose is Purpose.REPEATS and visits.count > _OPEN_TURNS else first
 
-    def _may_need_more(self, filename: str, line: int, peaks: list[int]) -> bool:
+    def _may_need_more(self, filename: str, ranking: rankings.Ranking, outcome: bool) -> bool:
         """Once is enough for "if this is the best so far". A curriculum goes on for as long as the peak rises."""
+        line, column = ranking.comparison.lineno, ranking.comparison.col_offset
+        peaks = self._visits[filename, (line, column)].peaks[outcome]
         if len(peaks) > 1 and peaks[-1] <= peaks[-2]:
             return False
+        taken = self._outcomes.get((filename, getattr(ranking.test[-1], "lineno", 0)))
+        if taken and taken[outcome == ranking.helps] < len(peaks):  # as in `score > best and epoch > 10`
+            return True
         peaks.append(self.peak_bytes())
         if len(peaks) == _TOLD_RISES and peaks[-1] > peaks[-2]:
             _caveat(filename, line, "It was taken to hold for as long as the peak rose, so the real run may need less.")

@@ -58,6 +58,8 @@ def of(value: Any, settings: dict[Any, Any] | None = None) -> Extent:
         shape, how = _shape(part)
         if shape:
             _note(extent, path, shape, "padded" if _is_padded(part) else how)
+        if _is_array(part):
+            extent[path, "itemsize"] = max(extent.get((path, "itemsize"), 0), part.itemsize)
         _add_contents(extent, path, part)
     if len(arrays := shapes(extent)) > 1:
         extent[(), "together"] = sum(map(math.prod, arrays.values()))

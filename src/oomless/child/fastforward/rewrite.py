@@ -82,11 +82,11 @@ class _Rewriter(ast.NodeTransformer):
     def _visit_loop(self, node: syntax.Loop) -> ast.AST:
         is_steered = (node.lineno, node.col_offset) in self._steered
         self._depth += is_steered
-        self.generic_visit(node)
         if isinstance(node, ast.While):
-            node.test = self._ranked(self._watched_test(node.test))
+            node.test = self._watched_test(node.test)
             if is_steered and isinstance(test := node.test, ast.BoolOp) and isinstance(test.op, ast.And):
                 test.values = [through("term", each, node.lineno, at, at=each) for at, each in enumerate(test.values)]
+        self.generic_visit(node)
         self._depth -= is_steered
         return _skimmable(node) if is_steered and self._depth < _DEEPEST_SKIMMED and not self._imports_numba else node
 
@@ -99,31 +99,20 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_If(self, node: ast.If) -> ast.AST:
+        node.test = self._watched_test(node.test)
         self.generic_visit(node)
-        node.test = self._ranked(self._watched_test(node.test))
         if self._depth:
             node.test = through("branch", node.test, node.lineno, at=node.test)
         return node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
-        self.generic_visit(node)
-        node.test = self._ranked(self._watched_test(node.test))
-        return node
-
-    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
-        self.generic_visit(node)
-        node.ifs = list(map(self._ranked, node.ifs))
-        return node
-
-    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
-        self.generic_visit(node)
-        node.body = self._ranked(node.body)
-        return node
+        node.test = self._watched_test(node.test)
+        return self.generic_visit(node)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
-        at = node.lineno, node.col_offset
-        return through("mask", node, at, at=node) if at in self._masks and not self._imports_numba else node
+        at, ranked = (node.lineno, node.col_offset), self._ranked(node)
+        return through("mask", ranked, at, at=node) if at in self._masks and not self._imports_numba else ranked
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
         self.generic_visit(node)
@@ -149,16 +138,12 @@ class _Rewriter(ast.NodeTransformer):
             node.args[0] = through("sliced", node.args[0], at=node)
         if name in _PULLS and isinstance(node.func, ast.Attribute) and (name != "get" or not node.args):
             node.func = through("puller", node.func, at=node)
-        return through("made", node, at=node) if name in _MAKERS else node
+        return through("made", node, at=node) if name in _MAKERS else self._ranked(node)
 
-    def _ranked(self, test: ast.expr) -> ast.expr:
-        if isinstance(test, ast.BoolOp):
-            test.values = list(map(self._ranked, test.values))
-        elif isinstance(test, ast.UnaryOp):
-            test.operand = self._ranked(test.operand)
+    def _ranked(self, test: rankings.Comparison) -> ast.expr:
         at = test.lineno, test.col_offset
         ranking = None if self._imports_numba else self._rankings.get(at)
-        if ranking is None or not isinstance(test, rankings.Comparison) or type(test) is not type(ranking.comparison):
+        if ranking is None or not ranking.is_of(test):
             return test
         if not ranking.has_a_float:
             sides = [through("side", each, at=each) for each in rankings.sides(test)]

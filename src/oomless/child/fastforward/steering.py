@@ -73,7 +73,7 @@ def side(value: Any) -> object:
 def ranked(outcome: object, at: selections.Position, is_in_training: bool) -> object:
     if tracing.is_under_way() or not (tainted.line_count or hasattr(outcome, "is_cuda")):
         return outcome
-    return branches.rank(sys._getframe(1).f_code.co_filename, at, bool(outcome), is_in_training)
+    return branches.rank(sys._getframe(1).f_code.co_filename, at, outcome, is_in_training)
 
 
 def result(value: object, form: str, key: Hashable, *operands: object) -> object:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeGuard
 
-from oomless.child.script import syntax, unknown_flow, user_code
+from oomless.child.script import flags, syntax, unknown_flow, user_code
 from oomless.child.script.selections import Position
 
 Comparison = ast.Compare | ast.Call  # such as `is_better(score, best)`
@@ -17,6 +17,7 @@ _Ways = tuple[bool, ...]
 _NO_READ = re.compile("time|monotonic|perf_counter|random")
 _METRIC = re.compile(r"loss|(eval|val|train)_\w+")
 _LEAVES = (ast.Name, ast.Constant, ast.expr_context, ast.arguments)
+_COUNTING = (ast.BinOp, ast.AugAssign)  # with a truth value, as in `stage += score > 0.9`
 _COLLECTING = ("append", "appendleft", "extend", "add", "put")
 
 
@@ -32,13 +33,28 @@ class Purpose(enum.Enum):
 @dataclass(frozen=True)
 class Ranking:
     comparison: Comparison
-    outcomes: _Ways  # that leave nothing and stop nothing. The first runs the body, if it can.
+    outcomes: _Ways  # that leave nothing and stop nothing. The likeliest to work comes first.
     purpose: Purpose
-    around: tuple[ast.AST, ...]  # from the outermost in
+    around: tuple[ast.AST, ...]  # the comparison, from the outermost in
+    test: tuple[ast.AST, ...]  # the same for the statement or clause that it decides, which comes last
+    helps: bool  # the outcome that helps that test to hold
+
+    def is_of(self, twin: Comparison) -> bool:
+        """Of the nodes that begin where it does, in another parse of its file."""
+        own = self.comparison
+        return (syntax.called_name(twin), twin.end_col_offset) == (syntax.called_name(own), own.end_col_offset)
 
     @functools.cached_property
     def has_a_float(self) -> bool:
         return float in _kinds_of_constants(self.comparison)
+
+    @functools.cached_property
+    def is_kept(self) -> bool:
+        """Its value goes elsewhere than into a test, so it may be an array."""
+        pairs = itertools.pairwise((self.comparison, *reversed(self.around)))
+        part, holder = next(pair for pair in pairs if not isinstance(pair[1], (ast.BoolOp, ast.UnaryOp)))
+        is_tested = isinstance(holder, (ast.comprehension, ast.Lambda)) or part is getattr(holder, "test", None)
+        return not is_tested
 
     @functools.cached_property
     def may_rank_a_count(self) -> bool:
@@ -95,21 +111,25 @@ def _loop_flags(tree: ast.Module) -> set[object]:
     return set[object]().union(*map(syntax.words, tests))
 
 
+def _is_for_stopping(target: ast.expr) -> bool:
+    return "stop" in (flags.name_of(target) or "")
+
+
 def _is_a_flag(node: ast.AST) -> TypeGuard[ast.Assign]:
     return isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant) and type(node.value.value) is bool
 
 
 def _stops(body: list[ast.stmt], tree: ast.Module) -> bool:
-    flags = filter(_is_a_flag, body)
-    names = {word for flag in flags for word in syntax.words(flag.targets[0]) - {"self"} if type(word) is str}
+    targets = [flag.targets[0] for flag in filter(_is_a_flag, body)]
+    names = {word for target in targets for word in syntax.words(target) - {"self"} if type(word) is str}
     working = [each for each in body if not (isinstance(each, ast.Return) and _trains([each], tree))]
-    return syntax.leaves(working) or any("stop" in name or name in _loop_flags(tree) for name in names)
+    return syntax.leaves(working) or any(map(_is_for_stopping, targets)) or not names.isdisjoint(_loop_flags(tree))
 
 
 def _ends_the_run(body: list[ast.stmt], tree: ast.Module) -> bool:
     """By an exit, or by a flag that is also set for another reason."""
-    flags = [ast.unparse(node) for node in syntax.nodes_of(tree) if _is_a_flag(node)]
-    is_shared = any(flags.count(ast.unparse(each)) > 1 for each in body if _is_a_flag(each))
+    settings = [ast.unparse(node) for node in syntax.nodes_of(tree) if _is_a_flag(node)]
+    is_shared = any(settings.count(ast.unparse(each)) > 1 for each in body if _is_a_flag(each))
     return is_shared or syntax.leaves([each for each in body if isinstance(each, (ast.Raise, ast.Expr))])
 
 
@@ -122,11 +142,11 @@ def _collects(body: list[ast.stmt], test: ast.expr) -> bool:
     return not calls.isdisjoint(_COLLECTING) and _places(test).isdisjoint(place for place, _ in _changes(body))
 
 
-def _improves(body: list[ast.stmt], statement: ast.If) -> bool:
+def _improves(body: list[ast.stmt], statement: ast.If, test: ast.expr) -> bool:
     """It keeps the best score so far, or sets back a count of bad turns. One assignment alone may be a clamp."""
-    if len(_changes([statement])) < 2 or _has_a_target(statement.test):
+    if len(_changes([statement])) < 2 or _has_a_target(test):
         return False
-    tested = _places(statement.test)
+    tested = _places(test)
     counted = {ast.unparse(node.target) for node in ast.walk(statement) if isinstance(node, ast.AugAssign)}
     return any(
         (place in counted and _is_zero(value)) or (place in tested and ast.unparse(value) in tested - {place})
@@ -134,20 +154,28 @@ def _improves(body: list[ast.stmt], statement: ast.If) -> bool:
     )
 
 
-def _of_an_if(statement: ast.If, outer: ast.AST, tree: ast.Module) -> tuple[_Ways, Purpose]:
+def _gives_a_result(body: list[ast.stmt]) -> bool:
+    """A constant may be an order to stop."""
+    return bool(body) and isinstance(last := body[-1], ast.Return) and not isinstance(last.value, ast.Constant | None)
+
+
+def _of_an_if(statement: ast.If, test: ast.expr, outer: ast.AST, tree: ast.Module) -> tuple[_Ways, Purpose]:
     bodies = {True: statement.body, False: statement.orelse}
     if isinstance(outer, syntax.Loop) and isinstance(statement.body[-1], (ast.Break, ast.Return)):
         return (), Purpose.CHOOSES  # only the loop's limit tells whether it may go on
     if syntax.leaves(statement.body) and not statement.orelse:  # it guards what follows
         block = next(value for _, value in ast.iter_fields(outer) if isinstance(value, list) and statement in value)
         bodies[False] = block[block.index(statement) + 1 :]
-        is_result = bodies[False] and isinstance(getattr(bodies[False][-1], "value", None), (ast.Name, ast.Tuple))
+    if all(map(_gives_a_result, bodies.values())) and not _trains([*bodies[True], *bodies[False]], tree):
+        bodies = {way: bodies[way][:-1] for way in (bool(statement.orelse), not statement.orelse)}  # the guarded first
+    elif not statement.orelse and bodies[False]:
+        is_result = isinstance(getattr(bodies[False][-1], "value", None), (ast.Name, ast.Tuple))
         bodies[False] = bodies[False][:-1] if is_result else bodies[False]
     bodies = {way: body for way, body in bodies.items() if not _stops(body, tree)}
     marks: dict[Purpose, Callable[[list[ast.stmt]], bool]] = {
-        Purpose.IMPROVES: lambda body: _improves(body, statement),
+        Purpose.IMPROVES: lambda body: _improves(body, statement, test),
         Purpose.TRAINS: lambda body: _trains(body, tree),
-        Purpose.SELECTS: lambda body: _collects(body, statement.test),
+        Purpose.SELECTS: lambda body: _collects(body, test),
     }
     for purpose, is_marked in marks.items():
         if len(ways := tuple(way for way, body in bodies.items() if is_marked(body))) == 1:
@@ -156,9 +184,9 @@ def _of_an_if(statement: ast.If, outer: ast.AST, tree: ast.Module) -> tuple[_Way
     return tuple(bodies), Purpose.GOES_ON if ends else Purpose.CHOOSES
 
 
-def _of_an_expression(node: ast.IfExp) -> tuple[_Ways, Purpose]:
+def _of_an_expression(node: ast.IfExp, test: ast.expr) -> tuple[_Ways, Purpose]:
     for way, own, other in ((True, node.body, node.orelse), (False, node.orelse, node.body)):
-        if _is_zero(own) and isinstance(getattr(other, "op", None), ast.Add) and not _has_a_target(node.test):
+        if _is_zero(own) and isinstance(getattr(other, "op", None), ast.Add) and not _has_a_target(test):
             return (way,), Purpose.IMPROVES
     return (True, False), Purpose.CHOOSES
 
@@ -166,41 +194,59 @@ def _of_an_expression(node: ast.IfExp) -> tuple[_Ways, Purpose]:
 def _tests(node: ast.AST, outer: ast.AST, tree: ast.Module) -> list[tuple[ast.expr, _Ways, Purpose]]:
     """Return each of its own, with the outcomes to try."""
     if isinstance(node, ast.comprehension):
-        return [(test, (True,), Purpose.SELECTS) for test in node.ifs]
+        return [(flags.spelt_out(test, tree), (True,), Purpose.SELECTS) for test in node.ifs]
     if isinstance(node, ast.Lambda) and syntax.called_name(outer) == "filter":
-        return [(node.body, (True,), Purpose.SELECTS)]
-    if not isinstance(node, (ast.If, ast.IfExp, ast.While)) or not any(_comparisons(node.test)):
+        return [(flags.spelt_out(node.body, tree), (True,), Purpose.SELECTS)]
+    if isinstance(node, ast.Compare) and (isinstance(outer, _COUNTING) or syntax.called_name(outer) == "int"):
+        return [(node, (True, False), Purpose.CHOOSES)]
+    if isinstance(node, ast.Assign) and _is_for_stopping(node.targets[0]):  # a library may be the one to test it
+        return [(flags.spelt_out(node.value, tree), (False,), Purpose.GOES_ON)]
+    if not isinstance(node, (ast.If, ast.IfExp, ast.While, ast.Assert)):
         return []
-    is_of_calls = not any(isinstance(each, ast.Compare) for each, _ in _comparisons(node.test))
-    if is_of_calls and not (isinstance(node, ast.If) and _improves([*node.body, *node.orelse], node)):
+    test = flags.spelt_out(node.test, tree)
+    kinds = {type(each) for each, _ in _comparisons(test)}
+    if ast.Compare not in kinds and not (kinds and isinstance(node, ast.If) and _improves([node], node, test)):
         return []  # such as `isinstance`
-    if isinstance(node, ast.While):
-        return [(node.test, (True,), Purpose.REPEATS)]
-    return [(node.test, *(_of_an_if(node, outer, tree) if isinstance(node, ast.If) else _of_an_expression(node)))]
+    if isinstance(node, (ast.While, ast.Assert)):
+        return [(test, (True,), Purpose.REPEATS if isinstance(node, ast.While) else Purpose.GOES_ON)]
+    return [
+        (test, *(_of_an_if(node, test, outer, tree) if isinstance(node, ast.If) else _of_an_expression(node, test)))
+    ]
+
+
+def _surroundings(tree: ast.Module) -> dict[ast.AST, tuple[ast.AST, ...]]:
+    """A `forward` is left out: checkpointing runs it again, and it has to go the same way."""
+    found: dict[ast.AST, tuple[ast.AST, ...]] = {}
+    waiting: list[tuple[ast.AST, ...]] = [(tree,)]
+    while waiting:
+        around = waiting.pop()
+        for child in ast.iter_child_nodes(around[-1]):
+            if not isinstance(child, _LEAVES) and getattr(child, "name", None) != "forward":
+                found[child] = around
+                waiting.append((*around, child))
+    return found
 
 
 @functools.cache
 def of(tree: ast.Module) -> dict[Position, Ranking]:
+    """Of several tests that a flag decides, one that allows only one outcome has the say."""
     found: dict[Position, Ranking] = {}
-    waiting: list[tuple[ast.AST, ...]] = [(tree, each) for each in tree.body]
-    while waiting:
-        *_, outer, node = around = waiting.pop()
-        if getattr(node, "name", None) == "forward":  # checkpointing runs it again, and it has to go the same way
-            continue
-        waiting += [(*around, child) for child in ast.iter_child_nodes(node) if not isinstance(child, _LEAVES)]
-        for test, ways, purpose in _tests(node, outer, tree):
-            for comparison, holds in _comparisons(test) if ways else ():
-                if isinstance(comparison, ast.Compare) or purpose is Purpose.IMPROVES:
-                    outcomes = tuple(way == holds for way in ways)
-                    found[comparison.lineno, comparison.col_offset] = Ranking(comparison, outcomes, purpose, around)
+    surroundings = _surroundings(tree)
+    tests = [(node, *test) for node, around in surroundings.items() for test in _tests(node, around[-1], tree)]
+    for node, test, ways, purpose in sorted(tests, key=lambda each: -len(each[2])):
+        for comparison, holds in _comparisons(test) if ways else ():
+            if comparison in surroundings and (isinstance(comparison, ast.Compare) or purpose is Purpose.IMPROVES):
+                outcomes, tested = tuple(way == holds for way in ways), (*surroundings[node], node)
+                ranking = Ranking(comparison, outcomes, purpose, surroundings[comparison], tested, holds)
+                found[comparison.lineno, comparison.col_offset] = ranking
     return found
 
 
-def _given_unknown_values(function: ast.FunctionDef, is_method: bool) -> set[str]:
-    """Return those of its parameters."""
+def _given_unknown_values(function: ast.FunctionDef, is_method: bool, names: frozenset[str]) -> set[str]:
+    """Return those of its parameters. `names` hold one too."""
     parameters, found = [each.arg for each in function.args.args[is_method and not function.decorator_list :]], set()
     for filename in unknown_flow.tainted.lines.keys() & user_code.trees.keys():
-        flow, nodes = unknown_flow.flow(filename), syntax.nodes_of(user_code.trees[filename])
+        flow, nodes = unknown_flow.flow(filename, names), syntax.nodes_of(user_code.trees[filename])
         for call in (node for node in nodes if isinstance(node, ast.Call)):
             is_of_an_object = function.name == "__call__" and ast.unparse(call.func) in flow.holders
             if is_of_an_object or syntax.called_name(call) == function.name:
@@ -212,10 +258,10 @@ def _given_unknown_values(function: ast.FunctionDef, is_method: bool) -> set[str
 def _local_names(filename: str, ranking: Ranking) -> frozenset[str]:
     """Return the parameters and items around it that hold an unknown value. They may be as common as `x`."""
     names: set[str] = set()
-    for outer, node in itertools.pairwise(ranking.around):
+    for outer, node in itertools.pairwise((*ranking.test, *ranking.around)):
         flow = unknown_flow.flow(filename, frozenset(names))
         if isinstance(node, ast.FunctionDef):
-            names |= _given_unknown_values(node, isinstance(outer, ast.ClassDef))
+            names |= _given_unknown_values(node, isinstance(outer, ast.ClassDef), frozenset(names))
             keys = syntax.words(node) if node.name.startswith("on_") else ()  # a library calls it with its metrics
             names |= {repr(key) for key in keys if _METRIC.fullmatch(str(key))}
         sources = [(each.target, each.iter) for each in getattr(node, "generators", ())]
