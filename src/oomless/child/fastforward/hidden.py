@@ -22,6 +22,7 @@ class _History:
     moves: int = 0
     even_moves: int = 0
     was_even: bool = True
+    reset_from: int | None = None
     turn: int = 0  # of the tape, at its latest test
     moves_within_a_turn: bool = False
     is_of_one_turn: bool = False  # it also begins anew, as the count of a loop within the step does
@@ -66,8 +67,9 @@ class HiddenCounters(Followed):
             del self.twins[site]
             history.even_moves = 0
             return value
-        if not is_even:  # it is reset. The test gives that turn a path of its own.
-            bool(self.twins[site] == plain(self.twins[site]))
+        history.reset_from = history.reset_from if is_even else plain(self.twins[site])
+        if history.reset_from is not None:  # the test gives the turn of a reset a path of its own
+            bool(self.twins[site] == history.reset_from)
         self.twins[site] += move if is_even else number - plain(self.twins[site])
         return self.twins[site]
 

@@ -5,6 +5,7 @@ Lines stay as they are.
 
 import ast
 import builtins
+import copy
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -45,6 +46,15 @@ def _skimmable(loop: syntax.Loop) -> ast.stmt:
         loop.body.insert(0, ast.copy_location(ast.Expr(through("top", at=loop)), loop))
     end = ast.copy_location(ast.Expr(through("left", at=loop)), loop)
     return ast.copy_location(ast.Try([loop], [], [], [end]), loop)
+
+
+def _summed(items: ast.expr) -> ast.expr | None:
+    """Return a copy of the place that they are made from one by one, as in `len(each) for each in bank.values()`."""
+    if isinstance(items, (ast.GeneratorExp, ast.ListComp)) and len(items.generators) == 1:
+        return None if items.generators[0].ifs else _summed(items.generators[0].iter)
+    if isinstance(items, ast.Call) and (name := syntax.called_name(items)) in ("map", "values", "items"):
+        return _summed(items.args[-1] if name == "map" and items.args else getattr(items.func, "value", items.func))
+    return copy.deepcopy(items) if syntax.is_place(items) else None
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -130,8 +140,12 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
         name = syntax.called_name(node)
+        is_a_sum = getattr(node.func, "id", None) == "sum" and not self._imports_numba
+        bank = _summed(node.args[0]) if is_a_sum and node.args else None
+        self.generic_visit(node)
+        if bank is not None:
+            return through("total", node, bank, at=node)
         if name in ("list", "tuple") and node.args and isinstance(items := node.args[0], ast.GeneratorExp):
             node.args[0] = ast.copy_location(ast.ListComp(items.elt, items.generators), items)  # which is within reach
         if name == "islice" and node.args and syntax.is_place(node.args[0]):

@@ -8,14 +8,14 @@ import operator
 import sys
 import weakref
 from collections.abc import Sequence
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from oomless.child.device import kernels, shadows
-from oomless.child.fastforward import paths, traced
+from oomless.child.fastforward import paths, state, traced
 from oomless.child.fastforward.draws import LONGEST_ARRAY, draws
 from oomless.child.fastforward.traced import is_live, plain, tape
 from oomless.runtime.hooks.imports import when_imported
@@ -26,6 +26,7 @@ _DRAWS: tuple[str, ...] = ("uniform_", "random_.from", "normal_", "exponential_"
 _DRAWS += ("bernoulli_.float", "bernoulli_.Tensor")
 _CONVERSIONS = ("tensor", "as_tensor", "to", "cuda", "cpu", "clone", "detach", "long", "int", "float", "double")
 _MOST_OUTCOMES = 64
+_ITEM_MARGIN = 1.1  # with which a jump stops short of a limit to a sum of uneven items
 _item = Tensor.item
 _generator = torch.Generator(device="cpu")
 
@@ -189,5 +190,19 @@ scalars = Scalars()
 
 @relay
 def length(subject: Any, /) -> Any:
-    """`len`, for the user's code."""
-    return len(subject) if torch.compiler.is_compiling() else scalars.traced_length(subject, len(subject))
+    """`len`, for the user's code. Python's own makes a plain number of what a `__len__` returns."""
+    if torch.compiler.is_compiling():
+        return len(subject)
+    method = getattr(type(subject), "__len__", None)
+    size = method(subject) if tape.turn and type(method) is FunctionType else len(subject)
+    return size if is_live(size) else scalars.traced_length(subject, operator.index(size))
+
+
+def total(value: Any, bank: Any) -> Any:
+    """Return a sum over a container's items, such as their rows or bytes, as a function of how many there are."""
+    if type(value) is not int or not issubclass(type(bank), state.CONTAINERS) or not (size := state.length_of(bank)):
+        return value
+    if not is_live(count := scalars.traced_length(bank, size)):
+        return value
+    each = value // size if value % size == 0 else math.ceil(value / size * _ITEM_MARGIN)
+    return count * each + (value - size * each)

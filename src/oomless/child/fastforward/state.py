@@ -29,6 +29,7 @@ WRAPPERS: dict[Any, int | None] = {
     itertools.chain: None,
 }
 WRAPPERS |= {itertools.cycle: None, itertools.zip_longest: None}
+_LINKS = (tuple, types.FrameType, *map(type, gc.get_referents(itertools.tee(())[0])))  # to another iterator
 ISLICE_NEXT, ISLICE_STOP = 1, 2  # its other fields
 CONTAINERS = (dict, list, collections.deque, set, frozenset, tuple)
 
@@ -155,9 +156,7 @@ def fields(value: Any) -> dict[str, Any]:
 def inner_iterators(iterator: Any) -> list[Any]:
     """Return the iterators that a built-in one, or a generator that is waiting, takes its items from."""
     parts = gc.get_referents(iterator)
-    parts += [
-        inner for part in parts if type(part) in (tuple, types.FrameType) for inner in gc.get_referents(part)[:64]
-    ]
+    parts += [inner for part in parts if type(part) in _LINKS for inner in gc.get_referents(part)[:64]]
     return [part for part in parts if hasattr(type(part), "__next__")]
 
 

@@ -18,7 +18,7 @@ from oomless.child.script.unknown_flow import tainted
 from oomless.runtime.hooks.patching import relay, tracing
 
 __all__ = ["branch", "is_tracing", "made", "mask", "operand", "part", "puller", "result", "sliced", "truth", "widened"]
-__all__ += ["any_cut", "cut", "left", "ranked", "side", "term", "top", "trimmed"]
+__all__ += ["any_cut", "cut", "left", "ranked", "side", "term", "top", "total", "trimmed"]
 
 skimmer: Any = None  # set once torch is imported
 
@@ -127,6 +127,14 @@ def truth(value: Any) -> object:
     from oomless.child.fastforward import scalars
 
     return scalars.length(value)
+
+
+def total(value: Any, bank: Any) -> object:
+    if not is_tracing():
+        return value
+    from oomless.child.fastforward import scalars
+
+    return scalars.total(value, bank)
 
 
 def widened(value: object, target: object) -> object:

@@ -42,7 +42,7 @@ def _given(node: ast.AST, functions: dict[str, list[ast.FunctionDef]]) -> Iterat
 
 @functools.cache
 def _values(tree: ast.Module) -> dict[str | None, list[ast.expr]]:
-    found = collections.defaultdict(list)
+    found: dict[str | None, list[ast.expr]] = collections.defaultdict(list)
     for node in syntax.nodes_of(tree):
         for name, value in _given(node, syntax.functions(tree)):
             found[name] += [value] if name else []
