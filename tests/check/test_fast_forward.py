@@ -534,6 +534,20 @@ LATE_CHANGES = {
             seen.add(f"row{number}")
         step(2 * len(seen))
     """,
+    "the length of a class of the script's, which tests it itself": """
+        class Memory:
+            def __init__(self):
+                self.count = 0
+            def __len__(self):
+                return self.count
+            def add(self):
+                self.count += 1
+                step(TOO_LONG if len(self) == 50_000 else 16)
+        memory = Memory()
+        for _ in range(1_000_000):
+            step()
+            memory.add()
+    """,
     "layers that are added again and again": """
         for number in range(1, 1_000_000):
             step(4000)

@@ -136,6 +136,16 @@ def test_trainer_that_moves_its_outputs_to_the_host_now_and_then_keeps_few_and_r
     assert outcome.report["skipped"]["evaluation batches"] > 5000
 
 
+def test_batch_of_a_wider_type_is_run(project):
+    script = """
+        rows = [torch.zeros(64, dtype=torch.float64 if at == 1234 else torch.float16) for at in range(3000)]
+        for batch in DataLoader(rows):
+            step()
+            batch.cuda().repeat(1 << 22, 1)
+    """
+    assert project.rehearse(SETUP, script).failure["step"] in (1235, 1236)
+
+
 def test_batch_that_was_looked_at_can_still_be_resized(project):
     script = "for (batch,) in DataLoader(TensorDataset(ones(8000, 4)), 4):\n    step(batch.resize_(64).fill_(1))"
     project.rehearse(SETUP, script).fits()
@@ -245,6 +255,7 @@ def test_steps_that_take_their_own_data_are_skipped_and_counted(project, script)
         ("islice(loader, 10, 2000, 2)", 995),
         ("chain.from_iterable(repeat(loader, 30))", 90_000),
         ("pairwise(loader)", 2999),
+        ("tee(loader, 1)[0]", 3000),
         ("filter(len, loader)", 3000),
         ("repeat(None, 55_555)", 55_555),
     ],

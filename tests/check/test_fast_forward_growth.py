@@ -265,6 +265,7 @@ def test_what_steps_keep_at_random_is_kept_as_often(project):
 
 BUDGETS = {
     "a sum": "number % 50 == 0 and sum(map(len, kept)) > 1 << 27",
+    "a sum in each step": "sum(each.numel() for each in kept) > 1 << 27",
     "the card": "torch.cuda.memory_allocated() > 1 << 29",
 }
 
