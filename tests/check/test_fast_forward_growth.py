@@ -414,3 +414,32 @@ def test_blocks_of_drawn_sizes_are_not_taken_to_leave_gaps(project):
             kept.append(torch.empty(length, 1024, device="cuda"))
     """
     project.rehearse(SETUP, script).fits()
+
+
+@pytest.mark.parametrize("is_due", ["number % 1000 == 0", "number % 1000 == 0 or number % 1777 == 0"])
+def test_bank_that_is_filled_and_emptied_again_needs_no_more_than_the_first_time(project, is_due):
+    script = f"""
+        kept = []
+        for number in range(100_000):
+            step()
+            kept.append(torch.empty(8 << 18, device="cuda"))
+            if {is_due}:
+                kept.clear()
+    """
+    outcome = project.rehearse(SETUP, script, gpu="t4").fits()
+    assert outcome.peak_bytes == pytest.approx((8000 + 17) << 20, rel=0.01)
+
+
+@pytest.mark.parametrize(("period", "tokens"), [(1, 1), (1000, 1000)])
+def test_graphs_in_a_total_outlive_a_list_that_is_emptied(project, period, tokens):
+    script = f"""
+        losses, total = [], 0
+        for number in range(200_000):
+            step()
+            losses.append(torch.empty(1, device="cuda"))
+            if number % {period} == 0:
+                total = total + model(ones({tokens}).cuda()).mean()
+            if number % 177 == 0:
+                losses.clear()
+    """
+    assert project.rehearse(SETUP, script).failure

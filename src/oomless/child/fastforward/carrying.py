@@ -4,9 +4,10 @@ import collections
 import gc
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from oomless.child.fastforward import containers, garbage, growth
+from oomless.child.fastforward.debts import Debt
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.holding import Cycles, Held
@@ -28,23 +29,6 @@ _HEAD_LAUNCHES = 300  # what the least of steps costs, with all that is done at 
 
 _AMPLE_STEPS = 10
 _MOST_TRIES, _MOST_WAITS = 2, 32
-
-
-@dataclass
-class Debt:
-    """Memory that a jump has yet to take. It waits for one step, in which a bounded container cuts itself back."""
-
-    loop: object | None  # the token of a loop at whose inner loops' heads it is not due yet
-    repeats: dict[int, tuple[set[int], int]]  # by container: the items that were repeated, and how many were added
-    blocks: int
-    size_bytes: float
-    spread: float
-    leak: growth.Leak
-
-
-def _added_bytes(snapshot: Snapshot, name: int, repeats: tuple[set[int], int]) -> int:
-    items = containers.items_in(snapshot.readings[name].container) if name in snapshot.readings else ()
-    return containers.card_bytes(next((item for item in items if id(item) in repeats[0]), None)) * repeats[1]
 
 
 class Carrier:
@@ -214,30 +198,14 @@ class Carrier:
         size_bytes, spread = sizes.size_bytes(leak), sizes.spread(leak)
         if leak.blocks:
             notes.trend.note(notes.lookups.position, leak.block_bytes)
-        return Debt(loop=loop, repeats={}, blocks=round(sizes.blocks), size_bytes=size_bytes, spread=spread, leak=leak)
+        return Debt(loop, round(sizes.blocks), size_bytes, spread, leak, sizes.has_rare_blocks)
 
     def _pay(self, debt: Debt, snapshot: Snapshot) -> None:
         self.debt = None
-        if not debt.size_bytes:
+        if not (parts := [part for part in (debt, debt.loose) if part and not part.is_void]):
             return
-        before, shared = allocator.level(), None
-        size_bytes, share = debt.size_bytes, 1.0
-        # The filler goes with the last, which is the one that gets most.
-        for name, (items, added) in sorted(debt.repeats.items(), key=lambda each: _added_bytes(snapshot, *each)):
-            if name in snapshot.readings and added > 0:
-                room_bytes = size_bytes - (allocator.level().allocated_bytes - before.allocated_bytes)
-                kept, repeats = containers.fill_in(name, snapshot.readings[name].container, items, room_bytes)
-                if repeats is not None:
-                    shared, share = repeats, min(share, kept / added)
-        after = allocator.level()
-        left_bytes = size_bytes * share - (after.allocated_bytes - before.allocated_bytes)
-        if left_bytes > size_bytes / 200:
-            blocks = max(round(debt.blocks * share) - (after.blocks - before.blocks), 0)
-            self._fillers.add(int(left_bytes), blocks, debt.leak, shared)
-        gap_bytes = size_bytes * share * (debt.spread - 1) - max(allocator.level().idle_bytes - before.idle_bytes, 0)
-        if gap_bytes > size_bytes * share / 25:  # blocks taken in a row lie closer together
-            self._fillers.add(int(gap_bytes), 0, debt.leak, shared)
-        self.carried_bytes += int(size_bytes * share)
+        for part in parts:
+            self._take(part, snapshot)
         debt.leak.restart()
         if (level_bytes := allocator.level().allocated_bytes) > self._highest_bytes:
             self._highest_bytes = level_bytes
@@ -245,3 +213,23 @@ class Carrier:
         now = snapshot.readings[self._recorder.meters["clock"]]
         self._recorder.read_meters(snapshot)
         snapshot.readings[self._recorder.meters["clock"]] = now
+
+    def _take(self, debt: Debt, snapshot: Snapshot) -> None:
+        before, shared = allocator.level(), None
+        size_bytes, share = debt.size_bytes, 1.0
+        # The filler goes with the last, which is the one that gets most.
+        for name, added in sorted(debt.additions.items(), key=lambda each: each[1].size_bytes):
+            if name in snapshot.readings:
+                room_bytes = size_bytes - (allocator.level().allocated_bytes - before.allocated_bytes)
+                kept, repeats = containers.fill_in(name, snapshot.readings[name].container, added.ids, room_bytes)
+                if repeats is not None:
+                    shared, share = repeats, min(share, kept / added.count)
+        after = allocator.level()
+        left_bytes = size_bytes * share - (after.allocated_bytes - before.allocated_bytes)
+        if left_bytes > size_bytes / 200:
+            blocks = max(round(debt.blocks * share) - (after.blocks - before.blocks), 0)
+            self._fillers.add(int(left_bytes), blocks, debt.leak, shared)
+        gap_bytes = size_bytes * share * (debt.spread - 1) - max(allocator.level().gap_bytes - before.gap_bytes, 0)
+        if gap_bytes > size_bytes * share / 25:  # blocks taken in a row lie closer together
+            self._fillers.add(int(gap_bytes), 0, debt.leak, shared)
+        self.carried_bytes += int(size_bytes * share)

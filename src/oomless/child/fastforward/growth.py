@@ -38,6 +38,7 @@ class Leak:
         self.watched_launches = 0
         self.has_outlived_a_collection = False
         self._spread = 1.0
+        self._origin: dict[int, int] = {}  # the first snapshot of all
         self._snapshots: list[dict[int, int]] = []
         self._observed = 0  # steps, since the first of those
         self._segments: list[tuple[int, int]] = []  # the allocated and the reserved bytes, when those rose
@@ -55,6 +56,7 @@ class Leak:
         if self._snapshots and level.blocks < len(self._snapshots[0]):  # a bank was emptied
             self._snapshots = []
         self._snapshots = [*self._snapshots[:1], *self._snapshots[1:][2 - _SNAPSHOTS :], allocator.snapshot()[0]]
+        self._origin = self._origin or self._snapshots[0]
         self._observed = self._observed + 1 if len(self._snapshots) > 1 else 1
         self.work_bytes = work_bytes if len(self._snapshots) == 2 else self.work_bytes
         if self.is_measured:
@@ -71,6 +73,12 @@ class Leak:
         for address, size in (*stayed, *((later[-1] & later[-2]) - first - stayed)):
             if wanted.get(size):
                 self.blocks[address], wanted[size] = size, wanted[size] - 1
+
+    @property
+    def older_blocks(self) -> dict[int, int]:
+        """Those that have stayed from steps before the measured ones."""
+        first, *later = (blocks.items() for blocks in self._snapshots or [{}])
+        return dict(set(first).intersection(*later) - self._origin.items())
 
     @property
     def block_bytes(self) -> float:

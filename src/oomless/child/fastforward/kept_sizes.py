@@ -40,7 +40,7 @@ class KeptSizes:
 
     def __init__(self, place: Place, landing: Landing, listed: Listed) -> None:
         self._place, self._notes, self._iterations = place, place.notes, landing.iterations
-        self._listed, self.blocks = listed, listed.all_blocks
+        self._listed, self.blocks, self.has_rare_blocks = listed, listed.all_blocks, listed.has_rare_others
         source = None if place.loop.reads_a_store else feeding(place.arrival, place.snapshot)
         self._ahead = source.elements_ahead(landing.iterations) if source else {}
         self._elements = statistics.fmean(self._ahead.values()) if self._ahead else 0.0
@@ -94,7 +94,7 @@ class KeptSizes:
         """Return whether the blocks that were measured may be another mix than those of the skipped steps."""
         listed, counts = self._listed, self._listed.counts.values()
         if not counts:
-            return False
+            return listed.has_idle_containers and listed.has_rare_others
         if listed.has_rare_others or not leak.blocks or (listed.is_all and listed.is_even and not self._may_vary):
             return True
         is_alike = 1 / _FAR_MORE < listed.size_bytes(1, ()) / self.blocks / leak.block_bytes < _FAR_MORE

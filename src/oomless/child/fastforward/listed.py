@@ -2,12 +2,9 @@
 
 import collections
 import itertools
-import math
 import statistics
 from collections.abc import Iterable
 from typing import Any
-
-import torch
 
 from oomless.child.fastforward import containers
 from oomless.child.fastforward.forecast import Landing
@@ -17,22 +14,15 @@ from oomless.child.fastforward.state import Kind
 
 _KINDS = (list, collections.deque, dict)
 _FIRST_ITEMS, _LAST_ITEMS = 3, 32
-_LEAST_BLOCK_BYTES = 512
 _UNLISTED_SHARE = 0.1
 _RARE_SHARE = 0.25  # of the steps
-
-
-def _blocks_of(item: Any) -> dict[int, int]:
-    """Return their sizes by address."""
-    storages = (each.untyped_storage() for each in containers.tensors_of(item) if type(each) is torch.Tensor)
-    return {each.data_ptr(): math.ceil(each.nbytes() / _LEAST_BLOCK_BYTES) * _LEAST_BLOCK_BYTES for each in storages}
 
 
 def _own_blocks(container: Any) -> list[list[int]]:
     """Return the sizes of the blocks that some of its items have, and the first has not."""
     items: Any = containers.items_in(container)
     sample = [*itertools.islice(items, _FIRST_ITEMS), *itertools.islice(reversed(items), _LAST_ITEMS)]
-    first, *others = map(_blocks_of, {id(item): item for item in sample}.values())
+    first, *others = map(containers.blocks_of, {id(item): item for item in sample}.values())
     return [[size for address, size in each.items() if address not in first] for each in others]
 
 
@@ -53,6 +43,10 @@ class Listed:
         dropped = self._unlisted_blocks + self.blocks - blocks
         if self._unlisted_blocks < -_UNLISTED_SHARE * self.blocks - dropped / 2:  # they are kept elsewhere too
             self._items, self.counts, self.blocks, self._unlisted_blocks = {}, {}, 0, blocks
+        # A list that the steps fill and empty may be shorter at the landing. The jump frees those items by itself.
+        for name, items in self._items.items():
+            if any(getattr(path.runs[-1].changes.get(name), "stride", 0) > 0 for path in landing.runs):
+                blocks += max(place.values[name] - landing.values[name], 0) * len(items[-1])
         self.all_blocks = max(blocks, self.blocks) if self.counts else blocks
         steps = landing.runs.total()
         rare = [(self._beside(path.runs[-1]), n) for path, n in landing.runs.items() if n < steps * _RARE_SHARE]

@@ -7,7 +7,6 @@ import time
 import traceback
 import weakref
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -16,6 +15,7 @@ from oomless.child.fastforward import containers, extents, files, growth, helper
 from oomless.child.fastforward.carrying import Carrier
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.contents import contents
+from oomless.child.fastforward.debts import Addition
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.expressions import expressions
 from oomless.child.fastforward.forecast import Landing
@@ -182,7 +182,7 @@ class Pacer:
         rises.note_jump(landing.runs)
         moved = {key: landing.values[name] - place.values[name] for key, name in meters.items()}
         sizes = KeptSizes(place, landing, Listed(place, landing, moved["blocks"]))
-        repeats, followed_bytes = {}, ram.followed_bytes
+        has_resized, followed_bytes = False, ram.followed_bytes
         debt, shares = self._carrier.debt_for(place, landing, sizes), sizes.shares_of_latest
         place.notes.proportion.sizes.clear()
         changed = (place.snapshot.readings[n] for n, before in place.values.items() if landing.values[n] != before)
@@ -198,10 +198,10 @@ class Pacer:
                 if name in self._recorder.replaced and reading.place:  # it may be a row of the data
                     reading.subject = copy.copy(reading.subject)
                     reading.place.write(reading.subject)
-                repeats[name] = (
-                    containers.resize(reading.subject, round(after), max(period, 1), shares),
-                    round(after) - before,
-                )
+                ids = containers.resize(reading.subject, round(after), max(period, 1), shares)
+                if debt and round(after) > before:
+                    debt.additions[name] = Addition.to(reading.container, ids, round(after) - before)
+                has_resized = True
             elif name in self._recorder.emptied and after < before:
                 containers.shorten(reading.subject, round(after), self._recorder.emptied[name])
             elif reading.kind is Kind.AXIS and after < before and name not in self._recorder.joined:
@@ -209,9 +209,10 @@ class Pacer:
             elif reading.kind is Kind.NUMBER or after != before:  # reading ahead may have moved a collator's own count
                 move(reading, after)
         host_bytes, witness = moved["ram"] - (ram.followed_bytes - followed_bytes), ram.latest and ram.latest()
-        if repeats and host_bytes > 0 and witness is not None:
+        if has_resized and host_bytes > 0 and witness is not None:
             ram.count(int(host_bytes), witness)
-        self._carrier.debt = debt and replace(debt, repeats=repeats)
+        banks = filter(None, map(place.snapshot.readings.get, self._recorder.growing))
+        self._carrier.debt = debt and debt.split(bank.container for bank in banks)
         place.notes.lookups.position += landing.iterations
         self._skipped_backwards += round(moved["passes"])
         place.notes.backwards += round(moved["passes"])

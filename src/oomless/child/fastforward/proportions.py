@@ -27,7 +27,8 @@ class Proportion:
 
     def note(self, elements: int, level_bytes: int, level_blocks: int) -> None:
         self.sizes.append(elements)
-        if len(self.sizes) >= _LAGS:
+        is_a_flush = self._level_blocks - level_blocks > sum(max(each, 0) for each in self._blocks)  # of earlier steps'
+        if len(self.sizes) >= _LAGS and not is_a_flush:
             self._steps.append([*list(self.sizes)[-_LAGS:], level_bytes - self._level_bytes])
             self._blocks.append(level_blocks - self._level_blocks)
         self._level_bytes, self._level_blocks = level_bytes, level_blocks

@@ -65,6 +65,7 @@ class Repertoire:
             if not usual:
                 del run.changes[self._blocks]
         earlier, is_surprise = path.formulas, path.note(run, {self._blocks}, self._restless)
+        path.note_flush(self._blocks)
         if self.arrival is not path and path.is_usual:  # it may have begun a tensor that later runs add to
             joined = (name for each in list(path.runs)[-2:-1] for name, c in each.changes.items() if c.is_joined)
             path.is_settled &= all(name in path.formulas for name in earlier.keys() & joined)

@@ -23,10 +23,7 @@ class Level:
     reserved_bytes: int
     requested_bytes: int  # free of the allocator's rounding, which depends on what lay in its cache
     blocks: int
-
-    @property
-    def idle_bytes(self) -> int:
-        return self.reserved_bytes - self.allocated_bytes
+    gap_bytes: int  # free, in segments that are in use
 
 
 def _peaks(stats: dict[str, Any]) -> Iterator[tuple[tuple[str, str], dict[str, int]]]:
@@ -50,7 +47,7 @@ class Allocator:
     def level(self, device: int | None = None) -> Level:
         """On one device, or on all together."""
         stats = [_read_stats(each) for each in (self.devices() if device is None else [device])]
-        keys = ("allocated_bytes", "reserved_bytes", "requested_bytes", "allocation")
+        keys = ("allocated_bytes", "reserved_bytes", "requested_bytes", "allocation", "inactive_split_bytes")
         return Level(*(sum(each[key]["all"]["current"] for each in stats) for key in keys))
 
     def fullest_device(self) -> int:
