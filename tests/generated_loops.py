@@ -216,9 +216,9 @@ def script(seed):
     return Script(kinds, "\n".join(map(textwrap.dedent, parts)) + "\n")
 
 
-def reports(run, folder, seed):
+def reports(run, folder, generated):
     """Return the reports without and with `--full`. `run` takes a folder and the command's words."""
-    (folder / "train.py").write_text(script(seed).source)
+    (folder / "train.py").write_text(generated.source)
     words = ["check", "--gpu", CARD, "--no-verify", "--timeout", "120", "--json", "-"]
     return [json.loads(run(folder, [*words, *more, "train.py"])[1]) for more in ([], ["--full"])]
 

@@ -10,8 +10,9 @@ from small_loops import SETUP
 BANKS = (31, 84, 126, 376, 449, 485)
 
 
-def both_reports(project, seed):
-    return generated_loops.reports(lambda _, words: dataclasses.astuple(project.run(*words)), project.folder, seed)
+def both_reports(project, seed, generator=generated_loops):
+    script = generator.script(seed)
+    return generated_loops.reports(lambda _, words: dataclasses.astuple(project.run(*words)), project.folder, script)
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3, 4, 5, *BANKS))])
