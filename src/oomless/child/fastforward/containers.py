@@ -23,7 +23,7 @@ from oomless.child.tracking.tracker import allocator
 
 _MOST_ITEMS, _MOST_RENEWED, _MOST_COMPARED = 5_000_000, 100_000, 64
 _RISING_KEYS = 8
-_LEAST_BLOCK_BYTES = 512
+LEAST_BLOCK_BYTES = 512
 _MOST_COPIES, _MANY_BLOCKS = 4000, 10_000
 
 
@@ -165,7 +165,7 @@ def tensors_of(item: Any) -> Iterator[Tensor]:
 def blocks_of(item: Any) -> dict[int, int]:
     """Return their sizes by address."""
     storages = (each.untyped_storage() for each in tensors_of(item) if type(each) is Tensor)
-    return {each.data_ptr(): math.ceil(each.nbytes() / _LEAST_BLOCK_BYTES) * _LEAST_BLOCK_BYTES for each in storages}
+    return {each.data_ptr(): math.ceil(each.nbytes() / LEAST_BLOCK_BYTES) * LEAST_BLOCK_BYTES for each in storages}
 
 
 def card_bytes(item: Any) -> int:

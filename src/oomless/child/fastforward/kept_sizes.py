@@ -90,9 +90,16 @@ class KeptSizes:
                 limit = first if first > 3 else 0
         return limit
 
+    @property
+    def _is_even_beside_items(self) -> bool:
+        """Each path then tells the size of such blocks. The steps that were measured may have held a rare one."""
+        return bool(self._listed.usual_block_bytes) and not self._may_vary
+
     def _is_mixed(self, leak: Leak) -> bool:
         """Return whether the blocks that were measured may be another mix than those of the skipped steps."""
         listed, counts = self._listed, self._listed.counts.values()
+        if self._is_even_beside_items:
+            return True
         if not counts:
             return listed.has_idle_containers and listed.has_rare_others
         if listed.has_rare_others or not leak.blocks or (listed.is_all and listed.is_even and not self._may_vary):
@@ -106,7 +113,7 @@ class KeptSizes:
         """Of all, if they were like those of no more than so many steps."""
         if self._is_mixed(leak):
             factor = 1 / (statistics.fmean(self.shares_of_latest or [1]) or 1)
-            return self._listed.size_bytes(factor, leak.blocks.values())
+            return self._listed.size_bytes(factor, leak.blocks.values(), self._is_even_beside_items)
         return self.blocks * leak.block_bytes * self._scale(leak.block_bytes, most) if leak.blocks else 0.0
 
     def spread(self, leak: Leak) -> float:

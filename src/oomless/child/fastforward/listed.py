@@ -26,6 +26,12 @@ def _own_blocks(container: Any) -> list[list[int]]:
     return [[size for address, size in each.items() if address not in first] for each in others]
 
 
+def _totals(kept: Iterable[tuple[tuple[float, float], int]]) -> tuple[float, float]:
+    """Return the blocks and the bytes that steps keep, from those of one along each path and the count of such."""
+    products = [(blocks * n, size_bytes * n) for (blocks, size_bytes), n in kept if blocks > 0 and size_bytes > 0]
+    return sum(each[0] for each in products), sum(each[1] for each in products)
+
+
 class Listed:
     def __init__(self, place: Place, landing: Landing, blocks: float) -> None:
         """`blocks` is by how many there will be more, all in all."""
@@ -50,7 +56,10 @@ class Listed:
         self.all_blocks = max(blocks, self.blocks) if self.counts else blocks
         steps = landing.runs.total()
         rare = [(self._beside(path.runs[-1]), n) for path, n in landing.runs.items() if n < steps * _RARE_SHARE]
-        self._rare_blocks, self._rare_bytes = (sum(kept[at] * n for kept, n in rare if min(kept) > 0) for at in (0, 1))
+        self._rare_blocks, self._rare_bytes = _totals(rare)
+        usual = ((path.runs, n) for path, n in landing.runs.items() if n >= steps * _RARE_SHARE)
+        usual_blocks, usual_bytes = _totals((statistics.median_low(map(self._beside, runs)), n) for runs, n in usual)
+        self.usual_block_bytes = usual_bytes / (usual_blocks or 1)  # of those that most steps keep beside items
 
     def _beside(self, run: Run) -> tuple[float, float]:
         """Return the blocks and the bytes that it has kept beside new items, such as their graphs."""
@@ -76,7 +85,7 @@ class Listed:
     def is_even(self) -> bool:
         return all(len(set(map(sum, self._items[name]))) == 1 for name in self.counts)
 
-    def size_bytes(self, factor: float, measured: Iterable[int]) -> float:
+    def size_bytes(self, factor: float, measured: Iterable[int], is_even: bool = False) -> float:
         """Items that differ in size get so many times their mean. Other blocks are like those that were measured."""
         total, own = 0.0, {size for items in self._items.values() for item in items for size in item}
         for name, count in self.counts.items():
@@ -85,4 +94,5 @@ class Listed:
         rare_blocks = min(max(self._unlisted_blocks, 0), self._rare_blocks)
         total += self._rare_bytes * rare_blocks / (self._rare_blocks or 1)
         others = [size for size in measured if size not in own] or [min(own, default=0)]
-        return total + max(self._unlisted_blocks - rare_blocks, 0) * statistics.fmean(others)
+        other_bytes = max(self.usual_block_bytes, containers.LEAST_BLOCK_BYTES) if is_even else statistics.fmean(others)
+        return total + max(self._unlisted_blocks - rare_blocks, 0) * other_bytes

@@ -299,21 +299,22 @@ class Path:
         self._note_curves(run)
         return is_surprise
 
-    def note_flush(self, blocks: int) -> None:
-        """If it cuts a bank to one length, the blocks that it frees go with the length that the bank had."""
-        for name, cut in sorted(
-            self.runs[-1].changes.items(), key=lambda each: each[1].kind is Kind.LENGTH and each[1].stride
-        ):
-            if cut.kind is Kind.LENGTH and cut.stride < 0 and self.formulas.get(name) == repr(cut.after):
-                # Right after a jump, a bank's items have no blocks yet.
-                runs = [(run, run.changes[name]) for run in self.runs if name in run.changes]
-                kept, stride = max(
-                    ((r.kept_blocks, c.stride) for r, c in runs if c.stride < 0), key=lambda e: e[0] / e[1]
-                )
-                if (each := round(kept / stride)) > 0:
-                    self.formulas[blocks] = f"v[{blocks}] - {each} * v[{name}] + {kept - each * (stride - cut.after)}"
-                    self.kept_after = {}
-                    return
+    def note_flush(self, blocks: int, item_blocks: dict[int, int]) -> None:
+        """If it cuts banks to one length, what it frees goes with their lengths. An item has at most so many blocks."""
+        changes = self.runs[-1].changes
+        cuts = [name for name in item_blocks.keys() & changes if self.formulas.get(name) == repr(changes[name].after)]
+        runs = [run for run in self.runs if all(name in run.changes and run.changes[name].stride < 0 for name in cuts)]
+        if not cuts or not runs:
+            return
+        # Right after a jump, a bank's items have no blocks yet.
+        run = max(runs, key=lambda run: run.kept_blocks / sum(run.changes[name].stride for name in cuts))
+        left, terms = run.kept_blocks, ""
+        for name in sorted(cuts, key=lambda name: run.changes[name].stride):
+            if (each := min(round(left / run.changes[name].stride), item_blocks[name])) > 0:
+                left -= each * run.changes[name].stride
+                terms += f" + {each} * ({changes[name].after} - v[{name}])"
+        if terms:
+            self.formulas[blocks], self.kept_after = f"v[{blocks}] + {left}{terms}", {}
 
     def _note_constants(self, run: Run, last: Run, restless: set[Hashable]) -> None:
         changed = [now for then, now in zip(last.tests, run.tests, strict=False) if not _are_alike([then], [now])]
