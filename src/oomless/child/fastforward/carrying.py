@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from oomless.child.fastforward import containers, garbage, growth
-from oomless.child.fastforward.debts import Debt
+from oomless.child.fastforward.debts import Debt, Part
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.holding import Cycles, Held
@@ -105,6 +105,13 @@ class Carrier:
     def has_ample_room(self) -> bool:
         return self._room_bytes > _AMPLE_STEPS * (max(self._peaks) - allocator.level().allocated_bytes)
 
+    def weights(self, place: Place, far: Landing) -> dict[int, float]:
+        """Return the bytes that go with one more of each variable."""
+        listed = Listed(place, far, self._blocks(place, far))
+        block_bytes = listed.usual_block_bytes or containers.LEAST_BLOCK_BYTES
+        weights = {name: size - blocks * block_bytes for name, (blocks, size) in listed.item_sizes.items()}
+        return weights | {self._recorder.meters["blocks"]: block_bytes}
+
     def limit(self, place: Place, far: Landing) -> float:
         """Return how many iterations can be skipped, and still leave the one that fails to be run."""
         launches = max(place.notes.turn_launches, place.notes.turn_heads * _HEAD_LAUNCHES)
@@ -198,14 +205,22 @@ class Carrier:
         size_bytes, spread = sizes.size_bytes(leak), sizes.spread(leak)
         if leak.blocks:
             notes.trend.note(notes.lookups.position, leak.block_bytes)
-        return Debt(loop, round(sizes.blocks), size_bytes, spread, leak, sizes.has_rare_blocks)
+        return Debt(
+            loop=loop,
+            blocks=round(sizes.blocks),
+            size_bytes=size_bytes,
+            spread=spread,
+            leak=leak,
+            has_rare_blocks=sizes.listed.has_rare_others,
+            item_sizes=sizes.listed.item_sizes,
+        )
 
     def _pay(self, debt: Debt, snapshot: Snapshot) -> None:
         self.debt = None
-        if not (parts := [part for part in (debt, debt.loose) if part and not part.is_void]):
+        if not (parts := [part for part in debt.parts if not part.is_void]):
             return
         for part in parts:
-            self._take(part, snapshot)
+            self._take(part, debt.spread, snapshot)
         debt.leak.restart()
         if (level_bytes := allocator.level().allocated_bytes) > self._highest_bytes:
             self._highest_bytes = level_bytes
@@ -214,22 +229,17 @@ class Carrier:
         self._recorder.read_meters(snapshot)
         snapshot.readings[self._recorder.meters["clock"]] = now
 
-    def _take(self, debt: Debt, snapshot: Snapshot) -> None:
-        before, shared = allocator.level(), None
-        size_bytes, share = debt.size_bytes, 1.0
-        # The filler goes with the last, which is the one that gets most.
-        for name, added in sorted(debt.additions.items(), key=lambda each: each[1].size_bytes):
-            if name in snapshot.readings:
-                room_bytes = size_bytes - (allocator.level().allocated_bytes - before.allocated_bytes)
-                kept, repeats = containers.fill_in(name, snapshot.readings[name].container, added.ids, room_bytes)
-                if repeats is not None:
-                    shared, share = repeats, min(share, kept / added.count)
-        after = allocator.level()
-        left_bytes = size_bytes * share - (after.allocated_bytes - before.allocated_bytes)
-        if left_bytes > size_bytes / 200:
-            blocks = max(round(debt.blocks * share) - (after.blocks - before.blocks), 0)
-            self._fillers.add(int(left_bytes), blocks, debt.leak, shared)
-        gap_bytes = size_bytes * share * (debt.spread - 1) - max(allocator.level().gap_bytes - before.gap_bytes, 0)
-        if gap_bytes > size_bytes * share / 25:  # blocks taken in a row lie closer together
-            self._fillers.add(int(gap_bytes), 0, debt.leak, shared)
-        self.carried_bytes += int(size_bytes * share)
+    def _take(self, part: Part, spread: float, snapshot: Snapshot) -> None:
+        before, repeats, share = allocator.level(), None, 1.0
+        if part.name is not None and (reading := snapshot.readings.get(part.name)):
+            kept, repeats = containers.fill_in(part.name, reading.container, part.ids, part.size_bytes)
+            share = min(kept / part.count, 1.0) if repeats else 1.0
+        after, size_bytes = allocator.level(), part.size_bytes * share
+        left_bytes = size_bytes - (after.allocated_bytes - before.allocated_bytes)
+        if left_bytes > part.size_bytes / 200:
+            blocks = max(round(part.blocks * share) - (after.blocks - before.blocks), 0)
+            self._fillers.add(int(left_bytes), blocks, part.like, repeats)
+        gap_bytes = size_bytes * (spread - 1) - max(allocator.level().gap_bytes - before.gap_bytes, 0)
+        if gap_bytes > size_bytes / 25:  # blocks taken in a row lie closer together
+            self._fillers.add(int(gap_bytes), 0, part.like, repeats)
+        self.carried_bytes += int(size_bytes)

@@ -110,6 +110,9 @@ def resize(container: Any, size: int, period: int, shares: Sequence[float] = ())
         return repeated
     if more < 0 and isinstance(container, (list, collections.deque)):
         shorten(container, size, is_at_front=False)
+    if more < 0 and isinstance(container, dict) and card_bytes(next(iter(container.values()))):
+        for _ in range(-more):
+            container.popitem()
     if more > 0 and isinstance(container, set) and {*map(type, map(plain, container))} in ({int}, {str}):
         last = heapq.nlargest(3, container, key=lambda each: (len(str(each)), each))
         container.update(series.next_keys(last[::-1], more))

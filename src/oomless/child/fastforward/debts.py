@@ -3,36 +3,35 @@
 import itertools
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from oomless.child.fastforward import containers
 from oomless.child.fastforward.growth import Leak
-from oomless.child.tracking.tracker import inventory
+from oomless.child.tracking.tracker import allocator, inventory
+
+Blocks = dict[int, int]  # sizes by address
 
 
-@dataclass
-class Addition:
-    """What a jump has added to one container, by repeating some items."""
+@dataclass(kw_only=True)
+class Part:
+    """Its filler goes with the new items of one container, or else with some real blocks of its kind."""
 
-    ids: set[int]
-    count: int
-    blocks: float = 0.0
-    size_bytes: float = 0.0
-    has_graphs: bool = False  # which may hold any amount more
-    tensors: list["weakref.ref[Any]"] = field(default_factory=list)  # of those items
+    blocks: float
+    size_bytes: float
+    like: Blocks
+    name: int | None = None  # the variable that is the container's length
+    ids: set[int] = field(default_factory=set)  # of the items that were repeated
+    count: int = 0  # of the new items
+    tensors: list["weakref.ref[Any]"] = field(default_factory=list)  # of the repeated ones
 
-    @classmethod
-    def to(cls, container: Any, ids: set[int], count: int) -> "Addition":
-        latest = (item for item in containers.items_in(container) if id(item) in ids)
-        items = list(itertools.islice(latest, len(ids)))
-        tensors = [tensor for item in items for tensor in containers.tensors_of(item)]
-        sizes, times = containers.blocks_of(tensors).values(), count / max(len(items), 1)
-        has_graphs = any(tensor.grad_fn is not None for tensor in tensors)
-        return cls(ids, count, len(sizes) * times, sum(sizes) * times, has_graphs, [*map(weakref.ref, tensors)])
+    @property
+    def is_void(self) -> bool:
+        """As it is once the container has been emptied."""
+        return self.size_bytes <= 0 or (bool(self.tensors) and all(each() is None for each in self.tensors))
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Debt:
     """It waits for one step, in which a bounded container cuts itself back."""
 
@@ -42,29 +41,38 @@ class Debt:
     spread: float
     leak: Leak
     has_rare_blocks: bool  # of other steps than those in which the leak was measured
-    additions: dict[int, Addition] = field(default_factory=dict)  # by the variable that is the container's length
-    loose: "Debt | None" = None  # more, which no container holds
+    item_sizes: dict[int, tuple[float, float]]  # blocks and bytes with their graphs, as far as those are known
+    parts: list[Part] = field(default_factory=list)
 
-    @property
-    def is_void(self) -> bool:
-        """As it is if that step has emptied the containers."""
-        tensors = [each for addition in self.additions.values() for each in addition.tensors]
-        return not self.size_bytes or (bool(tensors) and all(each() is None for each in tensors))
+    def add(self, name: int, container: Any, ids: set[int], count: int) -> None:
+        """The jump has added so many items, by repeating some."""
+        items = [*itertools.islice((item for item in containers.items_in(container) if id(item) in ids), len(ids))]
+        if tensors := [tensor for item in items for tensor in containers.tensors_of(item)]:
+            sizes = containers.blocks_of(tensors).values()
+            blocks, size_bytes = self.item_sizes.get(name, (len(sizes) / len(items), sum(sizes) / len(items)))
+            part = Part(blocks=blocks * count, size_bytes=size_bytes * count, like=self.leak.blocks)
+            part.name, part.ids, part.count, part.tensors = name, ids, count, [*map(weakref.ref, tensors)]
+            self.parts.append(part)
 
-    def split(self, banks: Iterable[Any]) -> "Debt":
+    def share_out(self, banks: Iterable[Any]) -> None:
         """What steps keep beside their items, such as a graph in a running total, outlives a list that is emptied."""
-        additions = self.additions.values()
-        blocks = round(self.blocks - sum(each.blocks for each in additions))
-        size_bytes = self.size_bytes - sum(each.size_bytes for each in additions)
-        if blocks < 1 or size_bytes <= 0 or any(each.has_graphs for each in additions):
-            return self
+        own_blocks, own_bytes = sum(part.blocks for part in self.parts), sum(part.size_bytes for part in self.parts)
+        loose = Part(blocks=self.blocks - own_blocks, size_bytes=self.size_bytes - own_bytes, like={})
+        if loose.blocks >= 1 and loose.size_bytes > 0:
+            loose.like = self._blocks_outside(banks)
+        if own_bytes:  # uneven items may be larger than those that were looked at
+            loose.size_bytes = min(loose.size_bytes, loose.blocks * max(loose.like.values())) if loose.like else 0
+            loose.blocks *= bool(loose.like)
+        for part in self.parts:
+            part.blocks *= (self.blocks - loose.blocks) / (own_blocks or 1)
+            part.size_bytes *= (self.size_bytes - loose.size_bytes) / (own_bytes or 1)
+        loose.like = loose.like or self.leak.blocks
+        self.parts.append(loose)
+
+    def _blocks_outside(self, banks: Iterable[Any]) -> Blocks:
         items = {id(item): item for bank in banks for item in containers.items_in(bank)}
         taken = set[int]().union(*map(containers.blocks_of, (*items.values(), *inventory.fillers)))
-        kept, leak = self.leak.blocks | (self.leak.older_blocks if self.has_rare_blocks else {}), Leak()
-        leak.blocks = {address: size for address, size in kept.items() if address not in taken}
-        if not leak.blocks:
-            return self
-        if blocks < self.blocks:  # or else uneven items would count as something beside them
-            size_bytes = min(size_bytes, blocks * max(leak.blocks.values()))
-        loose = replace(self, blocks=blocks, size_bytes=size_bytes, leak=leak, additions={})
-        return replace(self, blocks=self.blocks - blocks, size_bytes=self.size_bytes - size_bytes, loose=loose)
+        kept = self.leak.blocks | (self.leak.older_blocks if self.has_rare_blocks else {})
+        return {
+            address: size for address, size in kept.items() & allocator.snapshot()[0].items() if address not in taken
+        }

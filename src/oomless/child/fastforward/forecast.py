@@ -34,7 +34,7 @@ class Outlook:
     landings: collections.deque[Landing] = field(default_factory=lambda: collections.deque(maxlen=4))  # the last ones
     covered: int = 0  # iterations
     runs: collections.Counter[Path] = field(default_factory=collections.Counter)
-    crest: int = 0  # the last of them with the most blocks in use
+    crest: int = 0  # the last of them with the most memory in use
     is_at_end: bool = False  # of the loop
     last_turns: dict[Path, int] = field(default_factory=dict)  # the last iteration in which each path is taken
     records: dict[Site, tuple[Any, int]] = field(default_factory=dict)  # each quantity's largest value, and when
@@ -139,6 +139,7 @@ class Forecast:
         self._known, self._quantities, self._head, self._arrival = known, quantities, head, arrival
         self.seconds = math.inf  # for one run; the loop then lands, and another forecast follows
         self._deadline_seconds = math.inf
+        self.weights = {blocks: 1.0}  # by variable: how much memory goes with it
         self._blocks = blocks  # the variable that counts those in use on the card
         self._vector: set[int] = set()  # the variables that a leap follows
         self.live = paths.live_names((path for some in known.values() for path in some), quantities)
@@ -160,7 +161,7 @@ class Forecast:
         values, head, depth = self._idle | start, self._head, self._arrival.ends_turn_of
         outlook, path, taken, pause = Outlook(), self._arrival, 0, _SHORTEST_PAUSE
         self._deadline_seconds, self._vector = time.process_time() + self.seconds, self.live | bounds.keys()
-        most_blocks = start[self._blocks]
+        most_load = self._load(values)
         while outlook.covered < most:
             self._draw(draws.get(head, {}), values)
             program = self._take(programs.get(head, []), values, outlook, path)
@@ -177,11 +178,11 @@ class Forecast:
             outlook.last_turns[path] = outlook.covered
             outlook.runs[path] += 1
             outlook.covered += path.ends_turn_of == depth
+            if path.ends_turn_of == depth and (load := self._load(values)) >= most_load:
+                most_load, outlook.crest = load, outlook.covered
             if path is self._arrival:
                 if steady and values[self._blocks] > start[self._blocks]:
                     break
-                if values[self._blocks] >= most_blocks:
-                    most_blocks, outlook.crest = values[self._blocks], outlook.covered
                 if most == math.inf and all(values.get(name) == start.get(name) for name in self._vector):
                     return Outlook()  # nothing that is followed will end this loop
                 outlook.landings.append(Landing(outlook.covered, dict(values), runs=outlook.runs))
@@ -196,6 +197,9 @@ class Forecast:
                         pause = _SHORTEST_PAUSE
                         break
         return outlook
+
+    def _load(self, values: Values) -> Any:
+        return sum([values.get(name, 0) * weight for name, weight in self.weights.items()])
 
     def turns(self, start: Values) -> Iterator[Values]:
         """Yield the variables after each iteration that is covered."""

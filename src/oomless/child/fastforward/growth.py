@@ -159,13 +159,13 @@ class Fillers:
             filler.shrink_to(filler.share - released / filler.blocks)
             blocks -= released
 
-    def add(self, size_bytes: int, blocks: int, leak: Leak, repeats: Repeats | None) -> None:
+    def add(self, size_bytes: int, blocks: int, like: dict[int, int], repeats: Repeats | None) -> None:
         """Take the memory that skipped steps would have kept. What does not fit is left for the next step to find."""
         devices = allocator.devices()
         if len(devices) > 1:
-            devices.sort(key=lambda device: -len(leak.blocks.keys() & allocator.snapshot(device)[0].keys()))
-        filler = _Filler([], blocks, {} if repeats else leak.blocks, repeats)
-        sizes = itertools.islice(itertools.cycle(leak.blocks.values()), min(blocks, most_copies()))
+            devices.sort(key=lambda device: -len(like.keys() & allocator.snapshot(device)[0].keys()))
+        filler = _Filler([], blocks, {} if repeats else like, repeats)
+        sizes = itertools.islice(itertools.cycle(like.values()), min(blocks, most_copies()))
         filler.tensors = filler_tensors(size_bytes, sizes, torch.device("cuda", devices[0]))
         self._fillers.append(filler)
         self._recent_blocks.clear()

@@ -40,7 +40,7 @@ class KeptSizes:
 
     def __init__(self, place: Place, landing: Landing, listed: Listed) -> None:
         self._place, self._notes, self._iterations = place, place.notes, landing.iterations
-        self._listed, self.blocks, self.has_rare_blocks = listed, listed.all_blocks, listed.has_rare_others
+        self.listed, self.blocks = listed, listed.all_blocks
         source = None if place.loop.reads_a_store else feeding(place.arrival, place.snapshot)
         self._ahead = source.elements_ahead(landing.iterations) if source else {}
         self._elements = statistics.fmean(self._ahead.values()) if self._ahead else 0.0
@@ -93,11 +93,11 @@ class KeptSizes:
     @property
     def _is_even_beside_items(self) -> bool:
         """Each path then tells the size of such blocks. The steps that were measured may have held a rare one."""
-        return bool(self._listed.usual_block_bytes) and not self._may_vary
+        return bool(self.listed.usual_block_bytes) and not self._may_vary
 
     def _is_mixed(self, leak: Leak) -> bool:
         """Return whether the blocks that were measured may be another mix than those of the skipped steps."""
-        listed, counts = self._listed, self._listed.counts.values()
+        listed, counts = self.listed, self.listed.counts.values()
         if self._is_even_beside_items:
             return True
         if not counts:
@@ -113,7 +113,7 @@ class KeptSizes:
         """Of all, if they were like those of no more than so many steps."""
         if self._is_mixed(leak):
             factor = 1 / (statistics.fmean(self.shares_of_latest or [1]) or 1)
-            return self._listed.size_bytes(factor, leak.blocks.values(), self._is_even_beside_items)
+            return self.listed.size_bytes(factor, leak.blocks.values(), self._is_even_beside_items)
         return self.blocks * leak.block_bytes * self._scale(leak.block_bytes, most) if leak.blocks else 0.0
 
     def spread(self, leak: Leak) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 from oomless.child.fastforward import containers
 from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.notes import Place
-from oomless.child.fastforward.paths import Run
+from oomless.child.fastforward.paths import Path, Run
 from oomless.child.fastforward.state import Kind
 
 _KINDS = (list, collections.deque, dict)
@@ -17,56 +17,88 @@ _FIRST_ITEMS, _LAST_ITEMS = 3, 32
 _UNLISTED_SHARE = 0.1
 _RARE_SHARE = 0.25  # of the steps
 
+Kept = tuple[float, float]  # blocks and bytes
 
-def _own_blocks(container: Any) -> list[list[int]]:
-    """Return the sizes of the blocks that some of its items have, and the first has not."""
+
+def _own_blocks(container: Any) -> tuple[list[list[int]], bool]:
+    """Return the sizes of the blocks that some of its items have and the first has not, and whether they have graphs."""
     items: Any = containers.items_in(container)
     sample = [*itertools.islice(items, _FIRST_ITEMS), *itertools.islice(reversed(items), _LAST_ITEMS)]
     first, *others = map(containers.blocks_of, {id(item): item for item in sample}.values())
-    return [[size for address, size in each.items() if address not in first] for each in others]
+    sizes = [[size for address, size in each.items() if address not in first] for each in others]
+    has_graphs = any(tensor.grad_fn is not None for tensor in containers.tensors_of(sample[-1]))
+    return [[*first.values()]] if len(sample) == 2 else sizes, has_graphs
 
 
-def _totals(kept: Iterable[tuple[tuple[float, float], int]]) -> tuple[float, float]:
-    """Return the blocks and the bytes that steps keep, from those of one along each path and the count of such."""
+def _totals(kept: Iterable[tuple[Kept, int]]) -> Kept:
+    """Of all steps, from what one keeps along each path and the count of such."""
     products = [(blocks * n, size_bytes * n) for (blocks, size_bytes), n in kept if blocks > 0 and size_bytes > 0]
     return sum(each[0] for each in products), sum(each[1] for each in products)
+
+
+def _added(path: Path, name: int) -> int:
+    return max(getattr(path.runs[-1].changes.get(name), "stride", 0), 0)
 
 
 class Listed:
     def __init__(self, place: Place, landing: Landing, blocks: float) -> None:
         """`blocks` is by how many there will be more, all in all."""
-        self._items: dict[int, list[list[int]]] = {}  # by the variable that is a container's length
-        self.counts: dict[int, float] = {}  # the same, of new items
-        self.blocks, self._unlisted_blocks = 0.0, blocks
-        for name, before in place.values.items():
-            reading, more = place.snapshot.readings[name], landing.values[name] - before
-            is_listed = before and reading.kind is Kind.LENGTH and isinstance(reading.subject, _KINDS)
-            if is_listed and (items := _own_blocks(reading.subject)) and all(items):
-                self._items[name] = items
-                self.counts |= {name: more} if more > 0 else {}
-                self.blocks += max(more, 0) * len(items[-1])
-                self._unlisted_blocks -= more * len(items[-1])
-        dropped = self._unlisted_blocks + self.blocks - blocks
-        if self._unlisted_blocks < -_UNLISTED_SHARE * self.blocks - dropped / 2:  # they are kept elsewhere too
-            self._items, self.counts, self.blocks, self._unlisted_blocks = {}, {}, 0, blocks
+        self._runs = landing.runs
+        self._items = self._sample(place)  # by the variable that is a container's length
+        changes = {name: landing.values[name] - place.values[name] for name in self._items}
+        self.counts = {name: more for name, more in changes.items() if more > 0}  # of new items
+        self.blocks = float(sum(more * len(self._items[name][-1]) for name, more in self.counts.items()))
+        freed = {name: -more * len(self._items[name][-1]) for name, more in changes.items() if more < 0}
+        self._unlisted_blocks = blocks - self.blocks + sum(freed.values())
+        if (
+            self._unlisted_blocks < -_UNLISTED_SHARE * self.blocks - sum(freed.values()) / 2
+        ):  # they are kept elsewhere too
+            self._items, self.counts, self.blocks, self._unlisted_blocks, freed = {}, {}, 0, blocks, {}
         # A list that the steps fill and empty may be shorter at the landing. The jump frees those items by itself.
-        for name, items in self._items.items():
-            if any(getattr(path.runs[-1].changes.get(name), "stride", 0) > 0 for path in landing.runs):
-                blocks += max(place.values[name] - landing.values[name], 0) * len(items[-1])
+        blocks += sum(count for name, count in freed.items() if any(_added(path, name) for path in self._runs))
         self.all_blocks = max(blocks, self.blocks) if self.counts else blocks
-        steps = landing.runs.total()
-        rare = [(self._beside(path.runs[-1]), n) for path, n in landing.runs.items() if n < steps * _RARE_SHARE]
+        least = self._runs.total() * _RARE_SHARE
+        rare = ((self._beside(path.runs[-1]), n) for path, n in self._runs.items() if n < least)
         self._rare_blocks, self._rare_bytes = _totals(rare)
-        usual = ((path.runs, n) for path, n in landing.runs.items() if n >= steps * _RARE_SHARE)
-        usual_blocks, usual_bytes = _totals((statistics.median_low(map(self._beside, runs)), n) for runs, n in usual)
+        usual_blocks, usual_bytes = _totals((self._usually_beside(p), n) for p, n in self._runs.items() if n >= least)
         self.usual_block_bytes = usual_bytes / (usual_blocks or 1)  # of those that most steps keep beside items
 
-    def _beside(self, run: Run) -> tuple[float, float]:
-        """Return the blocks and the bytes that it has kept beside new items, such as their graphs."""
+    def _sample(self, place: Place) -> dict[int, list[list[int]]]:
+        """Return the blocks of some items of each container, with those of their graphs."""
+        self._items, with_graphs = {}, []
+        for name, length in place.values.items():
+            if (reading := place.snapshot.readings[name]).kind is Kind.LENGTH and isinstance(reading.subject, _KINDS):
+                items, has_graphs = _own_blocks(reading.subject) if length else (place.notes.items.get(name), False)
+                if items and all(items):
+                    self._items[name] = place.notes.items[name] = items
+                    with_graphs += [name] * has_graphs
+        paths = [path for path, _ in self._runs.most_common()]
+        for path, name in itertools.product(paths, with_graphs.copy()):
+            if name in with_graphs and _added(path, name):
+                count = sum(_added(path, each) for each in with_graphs)
+                usual = self._usually_beside(paths[0]) if path is not paths[0] else (0, 0)
+                blocks, size_bytes = (
+                    own - max(other, 0) for own, other in zip(self._usually_beside(path), usual, strict=True)
+                )
+                if (each := round(blocks / count)) > 0 and size_bytes > 0:
+                    graph = [round(size_bytes / count / each)] * each
+                    self._items[name] = place.notes.items[name] = [item + graph for item in self._items[name]]
+                with_graphs.remove(name)
+        return self._items
+
+    def _beside(self, run: Run) -> Kept:
+        """Return what it has kept beside new items."""
         added = [(change.stride, self._items[name]) for name, change in run.changes.items() if name in self._items]
         blocks = run.kept_blocks - sum(count * len(items[-1]) for count, items in added)
         size_bytes = run.kept_bytes - sum(count * statistics.fmean(map(sum, items)) for count, items in added)
         return max(blocks, min(run.kept_blocks, 1)), size_bytes  # an item's block may count only in the next step
+
+    def _usually_beside(self, path: Path) -> Kept:
+        return statistics.median_high(map(self._beside, path.runs))
+
+    @property
+    def item_sizes(self) -> dict[int, Kept]:
+        return {name: (len(items[-1]), statistics.fmean(map(sum, items))) for name, items in self._items.items()}
 
     @property
     def is_all(self) -> bool:

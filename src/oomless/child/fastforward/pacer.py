@@ -15,7 +15,6 @@ from oomless.child.fastforward import containers, extents, files, growth, helper
 from oomless.child.fastforward.carrying import Carrier
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.contents import contents
-from oomless.child.fastforward.debts import Addition
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.expressions import expressions
 from oomless.child.fastforward.forecast import Landing
@@ -200,7 +199,7 @@ class Pacer:
                     reading.place.write(reading.subject)
                 ids = containers.resize(reading.subject, round(after), max(period, 1), shares)
                 if debt and round(after) > before:
-                    debt.additions[name] = Addition.to(reading.container, ids, round(after) - before)
+                    debt.add(name, reading.container, ids, round(after) - before)
                 has_resized = True
             elif name in self._recorder.emptied and after < before:
                 containers.shorten(reading.subject, round(after), self._recorder.emptied[name])
@@ -211,8 +210,11 @@ class Pacer:
         host_bytes, witness = moved["ram"] - (ram.followed_bytes - followed_bytes), ram.latest and ram.latest()
         if has_resized and host_bytes > 0 and witness is not None:
             ram.count(int(host_bytes), witness)
-        banks = filter(None, map(place.snapshot.readings.get, self._recorder.growing))
-        self._carrier.debt = debt and debt.split(bank.container for bank in banks)
+        if debt is not None:
+            debt.share_out(
+                each.container for each in filter(None, map(place.snapshot.readings.get, self._recorder.growing))
+            )
+        self._carrier.debt = debt
         place.notes.lookups.position += landing.iterations
         self._skipped_backwards += round(moved["passes"])
         place.notes.backwards += round(moved["passes"])

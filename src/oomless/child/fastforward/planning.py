@@ -81,10 +81,17 @@ class Planner:
         if (due := timers.next_due) is not None:
             bounds[self._recorder.meters["clock"]] = due
         forecast, steady = self.forecast(place), notes.is_near_failure
+        forecast.weights = notes.weights or forecast.weights
         seconds = self._seconds.get(place.loop.site, _MOST_SECONDS)
         forecast.seconds, began = max(seconds, notes.turn_seconds * 3), time.process_time()
         outlook = forecast.run(place.values, bounds, most, steady)
         foreseen, was_slow, crest = outlook.covered, time.process_time() - began >= _LEAST_SECONDS, None
+        if notes.leak is not None and outlook.landings and any(path.runs[-1].kept_blocks < 0 for path in outlook.runs):
+            known, notes.weights = forecast.weights, self._carrier.weights(place, outlook.landings[-1])
+            forecast.weights = notes.weights
+            outlook = (
+                outlook if notes.weights.keys() <= known.keys() else forecast.run(place.values, bounds, most, steady)
+            )
         if notes.leak is not None and outlook.landings and 3 < outlook.crest < outlook.landings[-1].iterations - 3:
             most = crest = outlook.crest  # sizes may rise, so a bank that is emptied now and then is run when last full
             outlook = forecast.run(place.values, bounds, most, steady)
