@@ -68,7 +68,8 @@ def script(seed):
         holder, pace, end = (draw.choice(list(table)) for table in (HOLDERS, PACES, ENDS))
         (start, add), is_over = HOLDERS[holder], ENDS[end].format(batches=batches)
         count = min(_most_alive(PACES[pace], is_over, epochs, batches), 150 if holder == "window" else epochs * batches)
-        elements = 1 << (draw.choice([1 << 10, 1 << 24, 1 << 25]) // count).bit_length() - 1 if count < 1000 else 1 << 13
+        total = draw.choice([1 << 10, 1 << 24, 1 << 25]) if count < 1000 else count << 13
+        elements = 1 << (total // count).bit_length() - 1
         kinds[name] = f"{holder}/{pace}/{end}"
         starts.append(f"{name} = {start}")
         lines += [f"if {PACES[pace]}: {add.format(x=name, n=elements)}", f"if {is_over}: {name} = {start}"]

@@ -21,7 +21,7 @@ Kept = tuple[float, float]  # blocks and bytes
 
 
 def _own_blocks(container: Any) -> tuple[list[list[int]], bool]:
-    """Return the sizes of the blocks that some of its items have and the first has not, and whether they have graphs."""
+    """Return the sizes of the blocks that some items have and the first has not, and whether they have graphs."""
     items: Any = containers.items_in(container)
     sample = [*itertools.islice(items, _FIRST_ITEMS), *itertools.islice(reversed(items), _LAST_ITEMS)]
     first, *others = map(containers.blocks_of, {id(item): item for item in sample}.values())
@@ -50,9 +50,8 @@ class Listed:
         self.blocks = float(sum(more * len(self._items[name][-1]) for name, more in self.counts.items()))
         freed = {name: -more * len(self._items[name][-1]) for name, more in changes.items() if more < 0}
         self._unlisted_blocks = blocks - self.blocks + sum(freed.values())
-        if (
-            self._unlisted_blocks < -_UNLISTED_SHARE * self.blocks - sum(freed.values()) / 2
-        ):  # they are kept elsewhere too
+        are_kept_elsewhere_too = self._unlisted_blocks < -_UNLISTED_SHARE * self.blocks - sum(freed.values()) / 2
+        if are_kept_elsewhere_too:
             self._items, self.counts, self.blocks, self._unlisted_blocks, freed = {}, {}, 0, blocks, {}
         # A list that the steps fill and empty may be shorter at the landing. The jump frees those items by itself.
         blocks += sum(count for name, count in freed.items() if any(_added(path, name) for path in self._runs))
