@@ -26,7 +26,7 @@ def _own_blocks(container: Any) -> tuple[list[list[int]], bool]:
     sample = [*itertools.islice(items, _FIRST_ITEMS), *itertools.islice(reversed(items), _LAST_ITEMS)]
     first, *others = map(containers.blocks_of, {id(item): item for item in sample}.values())
     sizes = [[size for address, size in each.items() if address not in first] for each in others]
-    has_graphs = any(tensor.grad_fn is not None for tensor in containers.tensors_of(sample[-1]))
+    has_graphs = any(tensor.grad_fn is not None for tensor in containers.tensors_of([sample[0], sample[-1]]))
     return [[*first.values()]] if len(sample) == 2 else sizes, has_graphs
 
 
@@ -71,19 +71,23 @@ class Listed:
                 if items and all(items):
                     self._items[name] = place.notes.items[name] = items
                     with_graphs += [name] * has_graphs
-        paths = [path for path, _ in self._runs.most_common()]
-        for path, name in itertools.product(paths, with_graphs.copy()):
-            if name in with_graphs and _added(path, name):
-                count = sum(_added(path, each) for each in with_graphs)
-                usual = self._usually_beside(paths[0]) if path is not paths[0] else (0, 0)
-                blocks, size_bytes = (
-                    own - max(other, 0) for own, other in zip(self._usually_beside(path), usual, strict=True)
-                )
-                if (each := round(blocks / count)) > 0 and size_bytes > 0:
-                    graph = [round(size_bytes / count / each)] * each
-                    self._items[name] = place.notes.items[name] = [item + graph for item in self._items[name]]
-                with_graphs.remove(name)
+        while with_graphs:
+            graph, name = self._graph(with_graphs), with_graphs.pop(0)
+            self._items[name] = place.notes.items[name] = [item + graph for item in self._items[name]]
         return self._items
+
+    def _graph(self, names: list[int]) -> list[int]:
+        """Return the blocks of one in the first of these containers: what steps keep only if they add to it."""
+        paths = [path for path, _ in self._runs.most_common()]
+        if (adding := next((path for path in paths if _added(path, names[0])), None)) is None:
+            return []
+        blocks, size_bytes = self._usually_beside(adding)
+        if adding is not paths[0]:
+            usual_blocks, usual_bytes = _totals([(self._usually_beside(paths[0]), 1)])
+            blocks, size_bytes = blocks - usual_blocks, size_bytes - usual_bytes
+        count = sum(_added(adding, name) for name in names)
+        each = round(blocks / count)
+        return [round(size_bytes / count / each)] * each if each > 0 and size_bytes > 0 else []
 
     def _beside(self, run: Run) -> Kept:
         """Return what it has kept beside new items."""

@@ -211,9 +211,8 @@ class Pacer:
         if has_resized and host_bytes > 0 and witness is not None:
             ram.count(int(host_bytes), witness)
         if debt is not None:
-            debt.share_out(
-                each.container for each in filter(None, map(place.snapshot.readings.get, self._recorder.growing))
-            )
+            banks = filter(None, map(place.snapshot.readings.get, self._recorder.growing))
+            debt.share_out(bank.container for bank in banks)
         self._carrier.debt = debt
         place.notes.lookups.position += landing.iterations
         self._skipped_backwards += round(moved["passes"])

@@ -89,9 +89,8 @@ class Planner:
         if notes.leak is not None and outlook.landings and any(path.runs[-1].kept_blocks < 0 for path in outlook.runs):
             known, notes.weights = forecast.weights, self._carrier.weights(place, outlook.landings[-1])
             forecast.weights = notes.weights
-            outlook = (
-                outlook if notes.weights.keys() <= known.keys() else forecast.run(place.values, bounds, most, steady)
-            )
+            if not notes.weights.keys() <= known.keys():
+                outlook = forecast.run(place.values, bounds, most, steady)
         if notes.leak is not None and outlook.landings and 3 < outlook.crest < outlook.landings[-1].iterations - 3:
             most = crest = outlook.crest  # sizes may rise, so a bank that is emptied now and then is run when last full
             outlook = forecast.run(place.values, bounds, most, steady)
