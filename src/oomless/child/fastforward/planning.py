@@ -94,8 +94,8 @@ class Planner:
         if notes.leak is not None and outlook.landings and 3 < outlook.crest < outlook.landings[-1].iterations - 3:
             most = crest = outlook.crest  # sizes may rise, so a bank that is emptied now and then is run when last full
             outlook = forecast.run(place.values, bounds, most, steady)
-        if outlook.landings and (empty := self._empty_lists(place, outlook.landings[-1])):
-            outlook = forecast.run(place.values, bounds := bounds | dict.fromkeys(empty, 0), most, steady)
+        if outlook.landings and (short := self._too_short(place, outlook.landings[-1])):
+            outlook = forecast.run(place.values, bounds := bounds | short, most, steady)
         if not outlook.landings:
             draws.force(outlook.draws, 1)
             return None
@@ -126,10 +126,14 @@ class Planner:
             self._seconds[place.loop.site] = min(max(seconds * factor, _LEAST_SECONDS), _MOST_SECONDS)
         return landing
 
-    def _empty_lists(self, place: Place, far: Landing) -> list[int]:
-        """Return those that the steps fill. A jump has no item to repeat in them."""
-        names = self._recorder.growing & place.values.keys()
-        return [name for name in names if not place.values[name] and far.values[name] >= 1]
+    def _too_short(self, place: Place, far: Landing) -> Values:
+        """Return the lengths of containers that a jump cannot add to: it needs an item, and two keys of a dict."""
+        lengths = {name: place.values[name] for name in self._recorder.growing & place.values.keys()}
+        return {
+            name: length
+            for name, length in lengths.items()
+            if length <= isinstance(place.snapshot.readings[name].subject, dict) and far.values[name] >= length + 1
+        }
 
     def _reads_on(self, place: Place) -> bool:
         """If each turn has a dataset of its own, all are run for as long as there is time for reading."""
