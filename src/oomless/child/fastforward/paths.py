@@ -299,23 +299,6 @@ class Path:
         self._note_curves(run)
         return is_surprise
 
-    def note_flush(self, blocks: int, item_blocks: dict[int, int]) -> None:
-        """If it cuts banks to one length, what it frees goes with their lengths. An item has at most so many blocks."""
-        changes = self.runs[-1].changes
-        cuts = [name for name in item_blocks.keys() & changes if self.formulas.get(name) == repr(changes[name].after)]
-        runs = [run for run in self.runs if all(name in run.changes and run.changes[name].stride < 0 for name in cuts)]
-        if not cuts or not runs:
-            return
-        # Right after a jump, a bank's items have no blocks yet.
-        run = max(runs, key=lambda run: run.kept_blocks / sum(run.changes[name].stride for name in cuts))
-        left, terms = run.kept_blocks, ""
-        for name in sorted(cuts, key=lambda name: run.changes[name].stride):
-            if (each := min(round(left / run.changes[name].stride), item_blocks[name])) > 0:
-                left -= each * run.changes[name].stride
-                terms += f" + {each} * ({changes[name].after} - v[{name}])"
-        if terms:
-            self.formulas[blocks], self.kept_after = f"v[{blocks}] + {left}{terms}", {}
-
     def _note_constants(self, run: Run, last: Run, restless: set[Hashable]) -> None:
         changed = [now for then, now in zip(last.tests, run.tests, strict=False) if not _are_alike([then], [now])]
         restless.update(test.site for test in changed if run.loop is last.loop and test.others is None)

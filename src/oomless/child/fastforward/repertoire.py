@@ -7,6 +7,7 @@ from typing import Any
 
 from oomless.child.fastforward import paths, state
 from oomless.child.fastforward.draws import draws
+from oomless.child.fastforward.flushes import Flushes
 from oomless.child.fastforward.paths import Change, Path, Quantity, Run
 from oomless.child.fastforward.state import Flags, Kind
 from oomless.child.fastforward.traced import Site, Test, plain, tape
@@ -25,7 +26,7 @@ class Repertoire:
         self.arrival: Path | None = None  # that led to the latest head, in the run or in a jump
         self._siblings: dict[Hashable, set[Path]] = collections.defaultdict(set)
         self._flags: dict[Path, collections.deque[Flags]] = {}  # that it has ended with
-        self._item_blocks: dict[int, int] = {}  # that the latest step which added to a container kept for each item
+        self._flushes = Flushes(blocks)
         self._answers: set[tuple[Hashable, bool]] = set()  # that the user's tests have had
         self._restless: set[Hashable] = set()  # the tests whose constants change within a pass
         self._flips: dict[Hashable, int] = {}  # the era that each began
@@ -66,9 +67,7 @@ class Repertoire:
             if not usual:
                 del run.changes[self._blocks]
         earlier, is_surprise = path.formulas, path.note(run, {self._blocks}, self._restless)
-        grown = ((name, change.stride) for name, change in run.changes.items() if change.kind is Kind.LENGTH)
-        self._item_blocks |= {name: max(run.kept_blocks // count, 1) for name, count in grown if count > 0}
-        path.note_flush(self._blocks, self._item_blocks)
+        self._flushes.note(path)
         if self.arrival is not path and path.is_usual:  # it may have begun a tensor that later runs add to
             joined = (name for each in list(path.runs)[-2:-1] for name, c in each.changes.items() if c.is_joined)
             path.is_settled &= all(name in path.formulas for name in earlier.keys() & joined)
