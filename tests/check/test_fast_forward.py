@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import generated_keepers
 import generated_loops
 import pytest
 from small_loops import SETUP
@@ -20,6 +21,12 @@ def test_generated_script_gets_the_verdict_and_the_peak_of_the_full_run(project,
     fast, full = both_reports(project, seed)
     assert fast["verdict"] == full["verdict"]
     assert abs(generated_loops.peak_error(fast, full)) <= 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [19, 26, 44, 69, 95, 158])
+def test_things_with_lifetimes_of_their_own_get_the_peak_of_the_full_run(project, seed):
+    assert abs(generated_loops.peak_error(*both_reports(project, seed, generated_keepers))) <= 0.02
 
 
 @pytest.mark.slow

@@ -335,6 +335,11 @@ KEEPING = {
         "if number % 500 == 499: by_step['sum'] = by_step.get('sum', 0) + model(ones(1024).cuda()).mean()",
         60 * 8.13 + 15,
     ),
+    "graphs that a list and a window share": (
+        "loss = model(ones(1).cuda()).mean(); large.append(loss * 1); small.append(loss * 2)",
+        "if number % 700 == 0: small = []",
+        30_000 * 9.5 / 1024,
+    ),
     "a window that a key slides": ("by_step[number] = card(1 << 16)", "by_step.pop(number - 3000, None)", 188),
     "closures that are dropped now and then": (
         "small.append(lambda kept=card(1 << 16): kept)",

@@ -107,3 +107,22 @@ def test_what_such_loops_keep_is_carried(project):
     """
     outcome = project.rehearse(SETUP, LENGTHS, script).fits()
     assert outcome.peak_bytes == pytest.approx(int(outcome.log.split("true")[1].split()[0]), rel=0.1)
+
+
+@pytest.mark.parametrize("seed", [1, 3])
+def test_list_of_the_latest_games_moves_is_no_leak(project, seed):
+    report = project.rehearse(SETUP, f"random.seed({seed})\n", UNEVEN["a game that ends by chance"]).fits().report
+    assert report["steps_run"] < 150
+
+
+def test_leak_beside_such_a_list_is_carried(project):
+    script = """
+        random.seed(1)
+        total = 0
+        for _ in range(100_000):
+            scores = [model(ones(4).cuda()).mean() for _ in range(random.randint(1, 40))]
+            torch.stack(scores).sum().backward()
+            optimizer.step()
+            total = total + model(ones(16).cuda()).mean()
+    """
+    assert project.rehearse(SETUP, script).failure

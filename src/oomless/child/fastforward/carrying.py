@@ -36,6 +36,7 @@ class Carrier:
         self._recorder, self._fillers = recorder, fillers
         self.debt: Debt | None = None
         self.carried_bytes = self._highest_bytes = 0
+        self.items: dict[int, list[list[int]]] = {}  # see `Notes`
         self.has_renewed = False  # a bank, at this head
         self._jump: tuple[Path | None, int] = None, 0  # at the head before: its path, and its length
         self._meter = timeline.new_meter()
@@ -217,7 +218,7 @@ class Carrier:
 
     def _pay(self, debt: Debt, snapshot: Snapshot) -> None:
         self.debt = None
-        if not (parts := [part for part in debt.parts if not part.is_void]):
+        if not (parts := [due for part in debt.parts if (due := part.due)]):
             return
         for part in parts:
             self._take(part, debt.spread, snapshot)
@@ -238,7 +239,7 @@ class Carrier:
         left_bytes = size_bytes - (after.allocated_bytes - before.allocated_bytes)
         if left_bytes > part.size_bytes / 200:
             blocks = max(round(part.blocks * share) - (after.blocks - before.blocks), 0)
-            self._fillers.add(int(left_bytes), blocks, part.like, repeats)
+            self._fillers.add(int(left_bytes), blocks, part.like, repeats, part.graphs if repeats else None)
         gap_bytes = size_bytes * (spread - 1) - max(allocator.level().gap_bytes - before.gap_bytes, 0)
         if gap_bytes > size_bytes / 25:  # blocks taken in a row lie closer together
             self._fillers.add(int(gap_bytes), 0, part.like, repeats)

@@ -165,10 +165,14 @@ def tensors_of(item: Any) -> Iterator[Tensor]:
     return tensors_in([item, state.attributes(item)])
 
 
+def block_bytes(size_bytes: int) -> int:
+    return math.ceil(size_bytes / LEAST_BLOCK_BYTES) * LEAST_BLOCK_BYTES
+
+
 def blocks_of(item: Any) -> dict[int, int]:
     """Return their sizes by address."""
     storages = (each.untyped_storage() for each in tensors_of(item) if type(each) is Tensor)
-    return {each.data_ptr(): math.ceil(each.nbytes() / LEAST_BLOCK_BYTES) * LEAST_BLOCK_BYTES for each in storages}
+    return {each.data_ptr(): block_bytes(each.nbytes()) for each in storages}
 
 
 def card_bytes(item: Any) -> int:

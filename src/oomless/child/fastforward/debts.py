@@ -2,13 +2,15 @@
 
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from oomless.child.fastforward import containers
-from oomless.child.fastforward.growth import Leak
+from oomless.child.fastforward.growth import Anchor, Graphs, Leak, are_mostly_live
 from oomless.child.tracking.tracker import allocator, inventory
+
+_ABOUT = 0.9
 
 Blocks = dict[int, int]  # sizes by address
 
@@ -19,16 +21,21 @@ class Part:
 
     blocks: float
     size_bytes: float
-    like: Blocks
+    like: Blocks = field(default_factory=dict)
     name: int | None = None  # the variable that is the container's length
     ids: set[int] = field(default_factory=set)  # of the items that were repeated
     count: int = 0  # of the new items
     tensors: list["weakref.ref[Any]"] = field(default_factory=list)  # of the repeated ones
+    graphs: Graphs | None = None  # that it includes
 
     @property
-    def is_void(self) -> bool:
-        """As it is once the container has been emptied."""
-        return self.size_bytes <= 0 or (bool(self.tensors) and all(each() is None for each in self.tensors))
+    def due(self) -> "Part | None":
+        """What is left of it, since the container may have been emptied."""
+        if not self.tensors or any(each() is not None for each in self.tensors):
+            return self if self.size_bytes > 0 else None
+        if (graphs := self.graphs) and graphs.anchor() is not None and are_mostly_live(graphs.witnesses):
+            return Part(blocks=graphs.blocks, size_bytes=graphs.size_bytes, like=graphs.witnesses)
+        return None
 
 
 @dataclass(kw_only=True)
@@ -49,30 +56,39 @@ class Debt:
         items = [*itertools.islice((item for item in containers.items_in(container) if id(item) in ids), len(ids))]
         if tensors := [tensor for item in items for tensor in containers.tensors_of(item)]:
             sizes = containers.blocks_of(tensors).values()
-            blocks, size_bytes = self.item_sizes.get(name, (len(sizes) / len(items), sum(sizes) / len(items)))
+            own_blocks, own_bytes = len(sizes) / len(items), sum(sizes) / len(items)
+            blocks, size_bytes = self.item_sizes.get(name, (own_blocks, own_bytes))
             part = Part(blocks=blocks * count, size_bytes=size_bytes * count, like=self.leak.blocks)
             part.name, part.ids, part.count, part.tensors = name, ids, count, [*map(weakref.ref, tensors)]
+            if blocks > own_blocks and (attached := [each for each in tensors if each.grad_fn is not None]):
+                more = (blocks - own_blocks) * count, (size_bytes - own_bytes) * count
+                part.graphs = Graphs(*more, Anchor.of(attached[0]), witnesses={})
             self.parts.append(part)
 
-    def share_out(self, banks: Iterable[Any]) -> None:
+    def share_out(self, banks: Sequence[Any]) -> None:
         """What steps keep beside their items, such as a graph in a running total, outlives a list that is emptied."""
         own_blocks, own_bytes = sum(part.blocks for part in self.parts), sum(part.size_bytes for part in self.parts)
-        loose = Part(blocks=self.blocks - own_blocks, size_bytes=self.size_bytes - own_bytes, like={})
+        loose = Part(blocks=self.blocks - own_blocks, size_bytes=self.size_bytes - own_bytes)
         if loose.blocks >= 1 and loose.size_bytes > 0:
-            loose.like = self._blocks_outside(banks)
+            loose.like = self._blocks_outside(banks, loose.size_bytes / loose.blocks)
         if own_bytes:  # uneven items may be larger than those that were looked at
             loose.size_bytes = min(loose.size_bytes, loose.blocks * max(loose.like.values())) if loose.like else 0
             loose.blocks *= bool(loose.like)
         for part in self.parts:
+            if graphs := part.graphs:
+                graphs.witnesses = self._blocks_outside(banks, graphs.size_bytes / graphs.blocks)
             part.blocks *= (self.blocks - loose.blocks) / (own_blocks or 1)
             part.size_bytes *= (self.size_bytes - loose.size_bytes) / (own_bytes or 1)
         loose.like = loose.like or self.leak.blocks
         self.parts.append(loose)
 
-    def _blocks_outside(self, banks: Iterable[Any]) -> Blocks:
+    def _blocks_outside(self, banks: Iterable[Any], mean_bytes: float) -> Blocks:
+        """Return kept blocks that no container holds. The steps that were measured may have kept others."""
         items = {id(item): item for bank in banks for item in containers.items_in(bank)}
         taken = set[int]().union(*map(containers.blocks_of, (*items.values(), *inventory.fillers)))
-        kept = self.leak.blocks | (self.leak.older_blocks if self.has_rare_blocks else {})
-        return {
-            address: size for address, size in kept.items() & allocator.snapshot()[0].items() if address not in taken
-        }
+        live = {address: size for address, size in allocator.snapshot()[0].items() if address not in taken}.items()
+        measured, older = dict(self.leak.blocks.items() & live), dict(self.leak.older_blocks.items() & live)
+        if not self.has_rare_blocks and max(measured.values(), default=0) >= mean_bytes * _ABOUT:
+            return measured
+        alike = {address: size for address, size in (measured | older).items() if size >= mean_bytes * _ABOUT}
+        return alike or measured | (older if self.has_rare_blocks else {})

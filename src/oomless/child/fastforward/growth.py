@@ -29,6 +29,10 @@ def is_material(size_bytes: float) -> bool:
     return size_bytes > material_bytes()
 
 
+def are_mostly_live(blocks: dict[int, int], live: dict[int, int] | None = None) -> bool:
+    return 2 * len((live or allocator.snapshot()[0]).items() & blocks.items()) >= max(len(blocks), 1)
+
+
 class Leak:
     """The blocks that outlive their step, in one loop. Batches differ in size, so the level cannot tell."""
 
@@ -108,6 +112,27 @@ class Leak:
         self.blocks, self._snapshots, self._segments = {}, [], []
 
 
+class Anchor:
+    """Lives as long as the graph of a tensor does, whichever of its results holds that."""
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "weakref.ref[Anchor]":
+        node: Any = tensor.grad_fn
+        while earlier := [each for each, _ in node.next_functions if each is not None and each.next_functions]:
+            node = earlier[0]
+        return weakref.ref(node.metadata.setdefault(cls, cls()))
+
+
+@dataclass
+class Graphs:
+    """Of a container's new items. Something else may hold them for longer, as a running total does."""
+
+    blocks: float
+    size_bytes: float
+    anchor: "weakref.ref[Anchor]"  # of a real one
+    witnesses: dict[int, int]  # blocks of real ones, which a backward pass frees while the anchor stays
+
+
 @dataclass
 class _Filler:
     tensors: list[Tensor]
@@ -115,6 +140,7 @@ class _Filler:
     witnesses: dict[int, int]  # it goes when most of these blocks do
     repeats: Repeats | None
     share: float = 1.0  # of the bytes that it had at first
+    graphs: Graphs | None = None
 
     def is_more_than(self, share: float) -> bool:
         return bool(self.tensors) and share < self.share * _LEAST_SHRINKING
@@ -159,26 +185,41 @@ class Fillers:
             filler.shrink_to(filler.share - released / filler.blocks)
             blocks -= released
 
-    def add(self, size_bytes: int, blocks: int, like: dict[int, int], repeats: Repeats | None) -> None:
+    def add(
+        self, size_bytes: int, blocks: int, like: dict[int, int], repeats: Repeats | None, graphs: Graphs | None = None
+    ) -> None:
         """Take the memory that skipped steps would have kept. What does not fit is left for the next step to find."""
         devices = allocator.devices()
         if len(devices) > 1:
             devices.sort(key=lambda device: -len(like.keys() & allocator.snapshot(device)[0].keys()))
-        filler = _Filler([], blocks, {} if repeats else like, repeats)
+        filler = _Filler([], blocks, {} if repeats else like, repeats, graphs=graphs)
         sizes = itertools.islice(itertools.cycle(like.values()), min(blocks, most_copies()))
         filler.tensors = filler_tensors(size_bytes, sizes, torch.device("cuda", devices[0]))
         self._fillers.append(filler)
         self._recent_blocks.clear()
         if repeats and (companion := repeats.companion()) is not None:
-            weakref.finalize(companion, filler.tensors.clear)
+            weakref.finalize(companion, self._outlive_repeats, filler).atexit = False
+
+    def _outlive_repeats(self, filler: _Filler) -> None:
+        if filler.graphs and filler.graphs.witnesses and (anchor := filler.graphs.anchor()) is not None:
+            filler.repeats, filler.witnesses = None, filler.graphs.witnesses
+            weakref.finalize(anchor, list.clear, filler.tensors)
+            self._recent_blocks.clear()
+        else:
+            filler.tensors.clear()
 
     def drop_stale(self) -> None:
         if not any(filler.witnesses for filler in self._fillers):
             return
         blocks = allocator.level().blocks
         if blocks < min(self._recent_blocks, default=blocks + 1):  # a snapshot at every step would be slow
-            live = allocator.snapshot()[0].items()
-            self._fillers = [f for f in self._fillers if 2 * len(live & f.witnesses.items()) >= len(f.witnesses)]
+            live = allocator.snapshot()[0]
+            for filler in (each for each in self._fillers if each.witnesses):
+                if not are_mostly_live(filler.witnesses, live):
+                    filler.tensors.clear()
+                elif filler.graphs and filler.tensors:
+                    filler.shrink_to(filler.share * filler.graphs.size_bytes / sum(t.nbytes for t in filler.tensors))
+            self._fillers = [each for each in self._fillers if each.tensors]
         self._recent_blocks.append(blocks)
 
 

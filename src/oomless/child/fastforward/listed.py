@@ -50,8 +50,8 @@ class Listed:
         self.blocks = float(sum(more * len(self._items[name][-1]) for name, more in self.counts.items()))
         freed = {name: -more * len(self._items[name][-1]) for name, more in changes.items() if more < 0}
         self._unlisted_blocks = blocks - self.blocks + sum(freed.values())
-        are_kept_elsewhere_too = self._unlisted_blocks < -_UNLISTED_SHARE * self.blocks - sum(freed.values()) / 2
-        if are_kept_elsewhere_too:
+        are_too_many = self._unlisted_blocks < -_UNLISTED_SHARE * self.blocks - sum(freed.values()) / 2
+        if are_too_many and not self._are_items_new():
             self._items, self.counts, self.blocks, self._unlisted_blocks, freed = {}, {}, 0, blocks, {}
         # A list that the steps fill and empty may be shorter at the landing. The jump frees those items by itself.
         blocks += sum(count for name, count in freed.items() if any(_added(path, name) for path in self._runs))
@@ -71,23 +71,33 @@ class Listed:
                 if items and all(items):
                     self._items[name] = place.notes.items[name] = items
                     with_graphs += [name] * has_graphs
-        while with_graphs:
-            graph, name = self._graph(with_graphs), with_graphs.pop(0)
+        for name in with_graphs:
+            graph = self._graph(name, with_graphs)
             self._items[name] = place.notes.items[name] = [item + graph for item in self._items[name]]
         return self._items
 
-    def _graph(self, names: list[int]) -> list[int]:
-        """Return the blocks of one in the first of these containers: what steps keep only if they add to it."""
+    def _graph(self, name: int, with_graphs: list[int]) -> list[int]:
+        """Return the blocks of an item's: what steps keep only if they add one. None if another list may share it."""
         paths = [path for path, _ in self._runs.most_common()]
-        if (adding := next((path for path in paths if _added(path, names[0])), None)) is None:
+        if (adding := next((path for path in paths if _added(path, name)), None)) is None:
+            return []
+        if sum(_added(adding, each) > _added(paths[0], each) * (adding is not paths[0]) for each in with_graphs) > 1:
             return []
         blocks, size_bytes = self._usually_beside(adding)
         if adding is not paths[0]:
             usual_blocks, usual_bytes = _totals([(self._usually_beside(paths[0]), 1)])
             blocks, size_bytes = blocks - usual_blocks, size_bytes - usual_bytes
-        count = sum(_added(adding, name) for name in names)
-        each = round(blocks / count)
+        each = round(blocks / (count := _added(adding, name)))
         return [round(size_bytes / count / each)] * each if each > 0 and size_bytes > 0 else []
+
+    def _are_items_new(self) -> bool:
+        """Return whether steps keep as many blocks as they add in items. If not, those are kept elsewhere too."""
+        listed = kept = 0
+        for path, n in self._runs.items():
+            if added := sum(_added(path, name) * len(items[-1]) for name, items in self._items.items()):
+                listed += n * added
+                kept += n * min(max(statistics.median_high(run.kept_blocks for run in path.runs), 0), added)
+        return kept >= (1 - _UNLISTED_SHARE) * listed
 
     def _beside(self, run: Run) -> Kept:
         """Return what it has kept beside new items."""

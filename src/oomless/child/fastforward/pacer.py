@@ -96,7 +96,7 @@ class Pacer:
         loop, recorder = running[depth], self._recorder
         for at, each in enumerate(running):
             if each.notes is None:
-                each.notes = Notes()
+                each.notes = Notes(items=self._carrier.items)
                 tables.forget_order()
                 if at == 0:
                     weakref.finalize(each, recorder.rest).atexit = False
@@ -212,7 +212,7 @@ class Pacer:
             ram.count(int(host_bytes), witness)
         if debt is not None:
             banks = filter(None, map(place.snapshot.readings.get, self._recorder.growing))
-            debt.share_out(bank.container for bank in banks)
+            debt.share_out([bank.container for bank in banks])
         self._carrier.debt = debt
         place.notes.lookups.position += landing.iterations
         self._skipped_backwards += round(moved["passes"])

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from oomless.child.device import driver, kernels, ram
-from oomless.child.fastforward import cursors, paths, stack, state
+from oomless.child.fastforward import containers, cursors, paths, stack, state
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.containers import card_bytes
 from oomless.child.fastforward.draws import draws
@@ -154,7 +154,8 @@ class Recorder:
     def read_meters(self, snapshot: Snapshot, worked_seconds: float = 0.0) -> None:
         level, gradients = allocator.level(), _gradients()
         dense = (each for each in gradients if type(each) is Tensor and each.layout is torch.strided)
-        self.kept_bytes = level.requested_bytes - sum(each.nbytes for each in dense)
+        gradient_bytes = sum(containers.block_bytes(each.nbytes) for each in dense)
+        self.kept_bytes = level.requested_bytes + level.rounding_bytes - gradient_bytes
         values = {
             "clock": clock.now(worked_seconds),
             "blocks": level.blocks + self._fillers.missing_blocks(snapshot.readings) - len(gradients),

@@ -24,6 +24,7 @@ class Level:
     requested_bytes: int  # free of the allocator's rounding, which depends on what lay in its cache
     blocks: int
     gap_bytes: int  # free, in segments that are in use
+    rounding_bytes: int  # of the small blocks, where it is always the same
 
 
 def _peaks(stats: dict[str, Any]) -> Iterator[tuple[tuple[str, str], dict[str, int]]]:
@@ -48,7 +49,10 @@ class Allocator:
         """On one device, or on all together."""
         stats = [_read_stats(each) for each in (self.devices() if device is None else [device])]
         keys = ("allocated_bytes", "reserved_bytes", "requested_bytes", "allocation", "inactive_split_bytes")
-        return Level(*(sum(each[key]["all"]["current"] for each in stats) for key in keys))
+        allocated, requested = (
+            sum(each[key]["small_pool"]["current"] for each in stats) for key in ("allocated_bytes", "requested_bytes")
+        )
+        return Level(*(*(sum(each[key]["all"]["current"] for each in stats) for key in keys), allocated - requested))
 
     def fullest_device(self) -> int:
         return min(self.devices(), key=lambda device: nvml.memory(driver.card_of(device))[1], default=0)
