@@ -338,7 +338,7 @@ KEEPING = {
     "graphs that a list and a window share": (
         "loss = model(ones(1).cuda()).mean(); large.append(loss * 1); small.append(loss * 2)",
         "if number % 700 == 0: small = []",
-        30_000 * 9.5 / 1024,
+        279,
     ),
     "a window that a key slides": ("by_step[number] = card(1 << 16)", "by_step.pop(number - 3000, None)", 188),
     "closures that are dropped now and then": (
@@ -448,3 +448,41 @@ def test_graphs_in_a_total_outlive_a_list_that_is_emptied(project, period, token
                 losses.clear()
     """
     assert project.rehearse(SETUP, script).failure
+
+
+EPOCH_ENDS = {  # and the MiB that --full gives
+    "a sum of the list": ("history.append(sum(losses) / len(losses))", 275),
+    "a stack of the list": ("history.append(torch.stack(losses).mean())", 275),
+    "a plain number": ("history.append(torch.stack(losses).mean().item())", 49),
+    "room that is needed at once": ("del losses; torch.empty(100 << 20, dtype=torch.uint8, device='cuda')", 116),
+}
+
+
+@pytest.mark.parametrize("kind", EPOCH_ENDS)
+def test_graphs_of_an_epochs_list_stay_for_as_long_as_anything_holds_them(project, kind):
+    end, size_mib = EPOCH_ENDS[kind]
+    script = f"""
+        history = []
+        for epoch in range(8):
+            losses = []
+            for _ in range(1000):
+                step()
+                losses.append(model(ones(4).cuda()).mean())
+            {end}
+    """
+    assert project.rehearse(SETUP, script).fits().peak_bytes == pytest.approx(size_mib * 2**20, rel=0.03)
+
+
+def test_total_beside_a_full_window_grows_by_whole_graphs_of_uneven_batches(project):
+    script = """
+        random.seed(0)
+        torch.manual_seed(0)
+        rows = [ones(random.randint(4, 24)) for _ in range(2400)]
+        window, total = collections.deque(maxlen=20), 0
+        for batch in DataLoader(rows, 4, shuffle=True, collate_fn=padded):
+            step(batch)
+            window.append(model(batch.cuda()).mean())
+            total += window[-1]
+    """
+    fast, full = project.rehearse_both_ways(SETUP, script)
+    assert fast.peak_bytes == pytest.approx(full.peak_bytes, rel=0.03)

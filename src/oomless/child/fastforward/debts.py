@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from oomless.child.fastforward import containers
-from oomless.child.fastforward.growth import Anchor, Graphs, Leak, are_mostly_live
+from oomless.child.fastforward.graphs import Anchor, Graphs
+from oomless.child.fastforward.growth import Leak, are_mostly_live
 from oomless.child.tracking.tracker import allocator, inventory
 
 _ABOUT = 0.9

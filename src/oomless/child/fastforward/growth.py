@@ -13,6 +13,7 @@ from torch import Tensor
 
 from oomless.child.fastforward import state
 from oomless.child.fastforward.containers import Repeats, items_in, most_copies
+from oomless.child.fastforward.graphs import Graphs
 from oomless.child.tracking.tracker import allocator, inventory
 
 _MATERIAL_SHARE = 0.005  # of the card
@@ -110,27 +111,6 @@ class Leak:
         """After a jump, or a step of a new kind: a bank may have filled up since."""
         self._spread = self.spread
         self.blocks, self._snapshots, self._segments = {}, [], []
-
-
-class Anchor:
-    """Lives as long as the graph of a tensor does, whichever of its results holds that."""
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "weakref.ref[Anchor]":
-        node: Any = tensor.grad_fn
-        while earlier := [each for each, _ in node.next_functions if each is not None and each.next_functions]:
-            node = earlier[0]
-        return weakref.ref(node.metadata.setdefault(cls, cls()))
-
-
-@dataclass
-class Graphs:
-    """Of a container's new items. Something else may hold them for longer, as a running total does."""
-
-    blocks: float
-    size_bytes: float
-    anchor: "weakref.ref[Anchor]"  # of a real one
-    witnesses: dict[int, int]  # blocks of real ones, which a backward pass frees while the anchor stays
 
 
 @dataclass

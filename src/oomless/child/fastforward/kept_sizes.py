@@ -125,8 +125,11 @@ class KeptSizes:
     def _scale(self, block_bytes: float, most: float) -> float:
         """Return their mean size, as a share of the measured one."""
         if self._step_bytes:  # the skipped steps may keep something less often than those that were run
-            usual_blocks = self._notes.proportion.usual_blocks
-            return self._step_bytes / max(self.blocks / self._iterations, usual_blocks) / block_bytes
+            blocks = self.blocks / self._iterations
+            fewer = max(self._notes.proportion.usual_blocks - blocks, 0)
+            idle_blocks, idle_bytes = self.listed.idle_items  # as of a window that has filled up since
+            share = min(fewer / idle_blocks, 1) if idle_bytes < self._step_bytes / 2 and idle_blocks else 0
+            return (self._step_bytes - share * idle_bytes) / (blocks + fewer - share * idle_blocks) / block_bytes
         trend = self._notes.trend
         slope = (trend.confirmed_slope if self._is_noisy else trend.slope)(self._notes.lookups.position, block_bytes)
         rise = slope * min(self._iterations, most) / 2 if self._may_vary else 0.0

@@ -127,6 +127,11 @@ class Listed:
         return len(self._items) > len(self.counts)
 
     @property
+    def idle_items(self) -> Kept:
+        """One of each such container's."""
+        return _totals((sizes, 1) for name, sizes in self.item_sizes.items() if name not in self.counts)
+
+    @property
     def is_even(self) -> bool:
         return all(len(set(map(sum, self._items[name]))) == 1 for name in self.counts)
 
