@@ -1,6 +1,7 @@
 """The blocks that steps keep, and filler for those of skipped steps that no container holds."""
 
 import collections
+import contextlib
 import itertools
 import math
 import sys
@@ -31,7 +32,8 @@ def is_material(size_bytes: float) -> bool:
 
 
 def are_mostly_live(blocks: dict[int, int], live: dict[int, int] | None = None) -> bool:
-    return 2 * len((live or allocator.snapshot()[0]).items() & blocks.items()) >= max(len(blocks), 1)
+    staying = (live or allocator.snapshot()[0]).items() & blocks.items()
+    return 2 * sum(size_bytes for _, size_bytes in staying) >= max(sum(blocks.values()), 1)
 
 
 class Leak:
@@ -117,7 +119,7 @@ class Leak:
 class _Filler:
     tensors: list[Tensor]
     blocks: int  # that it stands for
-    witnesses: dict[int, int]  # it goes when most of these blocks do
+    witnesses: dict[int, int]  # it goes when most of their bytes do
     repeats: Repeats | None
     share: float = 1.0  # of the bytes that it had at first
     graphs: Graphs | None = None
@@ -139,6 +141,7 @@ class Fillers:
         self._fillers: list[_Filler] = []
         self._recent_blocks: collections.deque[int] = collections.deque(maxlen=8)
         self._lengths: dict[int, int] = {}  # of the containers that have repeats, at the latest look
+        self._is_cutting = False
 
     def missing_blocks(self, readings: dict[int, state.Reading]) -> int:
         """Return how many more blocks the real run has. There, an item that replaces a repeat frees as many."""
@@ -180,9 +183,19 @@ class Fillers:
         if repeats and (companion := repeats.companion()) is not None:
             weakref.finalize(companion, self._outlive_repeats, filler).atexit = False
 
+    @contextlib.contextmanager
+    def cutting(self) -> Iterator[None]:
+        """While a jump cuts a list back. That leaves its oldest items, whose graphs tell nothing of the others'."""
+        self._is_cutting = True
+        try:
+            yield
+        finally:
+            self._is_cutting = False
+
     def _outlive_repeats(self, filler: _Filler) -> None:
-        if filler.graphs and filler.graphs.witnesses and (anchor := filler.graphs.anchor()) is not None:
-            filler.repeats, filler.witnesses = None, filler.graphs.witnesses
+        graphs = None if self._is_cutting else filler.graphs
+        if graphs and graphs.witnesses and (anchor := graphs.anchor()) is not None:
+            filler.repeats, filler.witnesses = None, graphs.witnesses
             weakref.finalize(anchor, list.clear, filler.tensors)
             self._recent_blocks.clear()
         else:

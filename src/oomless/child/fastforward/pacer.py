@@ -197,7 +197,8 @@ class Pacer:
                 if name in self._recorder.replaced and reading.place:  # it may be a row of the data
                     reading.subject = copy.copy(reading.subject)
                     reading.place.write(reading.subject)
-                ids = containers.resize(reading.subject, round(after), max(period, 1), shares)
+                with self.fillers.cutting():
+                    ids = containers.resize(reading.subject, round(after), max(period, 1), shares)
                 if debt and round(after) > before:
                     debt.add(name, reading.container, ids, round(after) - before)
                 has_resized = True
