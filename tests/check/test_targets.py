@@ -62,8 +62,12 @@ def test_scripts_own_failure_shows_its_own_traceback(project, ending, shown):
     assert "oomless/" not in outcome.stderr
 
 
+def test_assertion_on_a_multiple_of_a_score_is_taken_to_hold(project):
+    project.rehearse(STEP, "score = loss.item()\ngain = score * 2\nassert gain > 5, 'did not learn'\n").fits()
+
+
 def test_crash_on_a_made_up_value_is_not_blamed_on_the_script(project):
-    outcome = project.rehearse(STEP, "score = loss.item()\ngain = score * 2\nassert gain > 5, 'did not learn'\n")
+    outcome = project.rehearse(STEP, "grades = {7: 'good', 8: 'better'}\nprint(grades[round(loss.item())])\n")
     assert (outcome.status, outcome.verdict) == (3, "inconclusive")
     assert "does not compute" in outcome.report["reason"]
 
