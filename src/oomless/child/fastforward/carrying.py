@@ -36,6 +36,7 @@ class Carrier:
         self._recorder, self._fillers = recorder, fillers
         self.debt: Debt | None = None
         self.carried_bytes = self._highest_bytes = 0
+        self._gap_bytes = 0.0  # between the blocks that jumps have taken, where no more of them fit
         self.items: dict[int, list[list[int]]] = {}  # see `Notes`
         self.has_renewed = False  # a bank, at this head
         self._jump: tuple[Path | None, int] = None, 0  # at the head before: its path, and its length
@@ -171,6 +172,7 @@ class Carrier:
         size_bytes = sizes.size_bytes(notes.leak, limit) * sizes.spread(notes.leak)
         if not growth.is_material(size_bytes):
             return limit
+        room_bytes -= int(min(self._gap_bytes, allocator.level().gap_bytes))
         to_failure = room_bytes * far.iterations / size_bytes
         notes.is_near_failure = to_failure <= far.iterations and to_failure * launches < _RUN_ON_LAUNCHES
         gaps_matter = to_failure < 2 * far.iterations and not notes.leak.has_shown_its_gaps and not self.carried_bytes
@@ -240,7 +242,9 @@ class Carrier:
         if left_bytes > part.size_bytes / 200:
             blocks = max(round(part.blocks * share) - (after.blocks - before.blocks), 0)
             self._fillers.add(int(left_bytes), blocks, part.like, repeats, part.graphs if repeats else None)
-        gap_bytes = size_bytes * (spread - 1) - max(allocator.level().gap_bytes - before.gap_bytes, 0)
+        own_gap_bytes = min(max(allocator.level().gap_bytes - before.gap_bytes, 0), size_bytes * (spread - 1))
+        self._gap_bytes = min(self._gap_bytes, before.gap_bytes) + own_gap_bytes
+        gap_bytes = size_bytes * (spread - 1) - own_gap_bytes
         if gap_bytes > size_bytes / 25:  # blocks taken in a row lie closer together
             self._fillers.add(int(gap_bytes), 0, part.like, repeats)
         self.carried_bytes += int(size_bytes)
