@@ -318,3 +318,23 @@ def test_lightning_ends_where_the_real_run_would_under_any_limit(project):
         assert fit(Model(), stream, max_steps=90_000, val_check_interval=4000)[:2] == (90_000, (4000, 500))
     """
     trains_for_long(project.rehearse(ROWS, script, gpu="t4"))
+
+
+@pytest.mark.compat
+def test_metrics_of_torchmetrics_cast_no_doubt(project):
+    script = """
+        import torchmetrics as tm
+
+        kinds = tm.F1Score, tm.AUROC, tm.ConfusionMatrix, tm.CohenKappa
+        metrics = [kind(task="multiclass", num_classes=10).cuda() for kind in kinds]
+
+        def loss_of(model, labels):
+            scores = model(labels)
+            for metric in metrics:
+                metric(scores, labels)
+            return scores.sum()
+
+        train(torch.nn.Embedding(10, 10).cuda(), lambda: torch.randint(10, (64,)).cuda(), loss_of)
+        print([metric.compute().shape for metric in metrics])
+    """
+    trains_for_long(project.rehearse(LOOP, script))

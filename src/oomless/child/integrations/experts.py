@@ -22,11 +22,20 @@ _ROUTING = re.compile(r"MoE|Moe|MOE|Router|Expert|Gating")
 _routers: dict[CodeType, bool] = {}
 
 
-def _has_even_load() -> bool | None:
+def _is_a_mixture(module: Any, options: int) -> bool:
+    """By its name or its parts', or by a list of as many layers as one of its own gives scores."""
+    parts = module._modules.values()
+    has_list = any(isinstance(part, torch.nn.ModuleList) and len(part) == options for part in parts)
+    has_gate = any(getattr(part, "out_features", None) == options for part in parts)
+    is_named = _ROUTING.search(type(module).__name__) or any("expert" in name for name in module._modules)
+    return bool(is_named) or (has_list and has_gate)
+
+
+def _has_even_load(options: int) -> bool | None:
     """None if the running code is no router."""
     code = next(f.f_code for f in user_code.stack() if not f.f_globals.get("__name__", "").startswith("oomless."))
     inner = modules.running[-2:]
-    if any(_ROUTING.search(type(m).__name__) or any("expert" in name for name in m._modules) for m in inner):
+    if any(_is_a_mixture(module, options) for module in inner):
         # An expert with a capacity drops what is over it, and so an even load keeps the most.
         _routers[code] = any("capacity" in name for module in inner for name in vars(module))
     return _routers.get(code)
@@ -49,7 +58,7 @@ def _make_up(indices: Tensor, scores: Tensor, axis: int, each: int) -> None:
     is_last_axis = scores.dim() >= 2 and axis in (-1, scores.dim() - 1)
     if not is_last_axis or not scores.is_floating_point() or not each <= scores.shape[-1] <= _MOST_EXPERTS:
         return
-    if not each or shadows.is_known(indices) or (is_even := _has_even_load()) is None:
+    if not each or shadows.is_known(indices) or (is_even := _has_even_load(scores.shape[-1])) is None:
         return
     channel.caveat(
         "Which experts a token goes to is not computed. The load that needs most was taken: "

@@ -44,6 +44,7 @@ class Sizes:
 
     trend: Trend = Trend.NONE
     lines: set[tuple[str, int]] = field(default_factory=set)  # that work on a tensor of such a size
+    choices: set[ast.AST] = field(default_factory=set)  # the tests that it steers, and calls of what it picks
 
 
 @dataclass
@@ -154,6 +155,16 @@ class _Trace:
         trends = ((self.trend(argument, names), grows) for argument, grows in _size_arguments(node))
         return _union(trend if grows else trend.reversed() for trend, grows in trends)
 
+    def is_a_choice(self, node: ast.AST, names: _Names) -> bool:
+        if isinstance(node, ast.Call):
+            return bool(self.trend(node.func, names))
+        if isinstance(node, ast.Compare):  # it may be kept as a flag
+            return any(self.trend(side, names) for side in (node.left, *node.comparators))
+        tests = [node.test] if isinstance(node, (ast.If, ast.IfExp, ast.While)) else getattr(node, "ifs", [])
+        tests = [node.subject] if isinstance(node, ast.Match) else tests
+        parts = (part for test in tests for part in ast.walk(test))
+        return any(self.trend(part, names) for part in parts)
+
     def is_sized(self, node: ast.AST, names: _Names) -> bool:
         return any(
             part in self.sized_sources
@@ -189,6 +200,7 @@ class _Trace:
             self._spread(scope, names)
         for node in _own_nodes(scope):
             self.sizes.trend |= self.size_trend(node, names)
+            self.sizes.choices.update([node] * self.is_a_choice(node, names))
             if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
                 self._follow_with(filename, node, names, (set(names.numbers) | names.sized) - _bound_in(node))
             elif isinstance(node, ast.stmt):

@@ -1,6 +1,7 @@
 """What the statement that tests an unknown tensor is for, and with which truth value the script goes on working."""
 
 import ast
+import builtins
 import enum
 import functools
 import re
@@ -9,12 +10,14 @@ from dataclasses import dataclass
 from oomless.child.script import reading, syntax
 
 _REDUCTIONS = ("all", "any", "allclose", "equal", "isfinite")
+_ZERO = re.compile(r"(new_)?(tensor\(\[?0(\.0)?]?|zeros\((1|\(\)|\[]))\)")  # a call, without its keywords
 _SPEAKING = re.compile(r"print|warn\w*|info|debug|error")
+_Tester = ast.If | ast.IfExp | ast.Assert | ast.While
 
 
 class Purpose(enum.Enum):
     COMPLAINS = enum.auto()  # it only guards an error or a warning, and steers no allocation
-    LEAVES = enum.auto()  # one branch leaves the loop, the step or the function
+    LEAVES = enum.auto()  # one branch leaves the loop, the step or the function, or only gives a zero
     ADDS = enum.auto()  # an `if` without an `else`
     CHOOSES = enum.auto()  # between two branches
     REPEATS = enum.auto()  # a `while` that only this value ends
@@ -25,11 +28,51 @@ class Purpose(enum.Enum):
 class Test:
     purpose: Purpose
     going_on: bool  # the tensor's value with which the check passes, nothing is left, or the body runs
+    may_resize: bool  # its branches may hand on a tensor of another size
 
 
 @functools.cache
-def _tests_in(tree: ast.Module) -> list[ast.If | ast.Assert | ast.While]:
-    return [node for node in ast.walk(tree) if isinstance(node, (ast.If, ast.Assert, ast.While))]
+def _tests_in(tree: ast.Module) -> list[_Tester]:
+    found: list[_Tester] = []
+    for node in ast.walk(tree):
+        is_guard = isinstance(node, ast.IfExp) and _is_zero(node.body) != _is_zero(node.orelse)
+        if isinstance(node, _Tester) and (is_guard or isinstance(node, ast.stmt)):
+            found.append(node)
+    return found
+
+
+def _is_zero(value: ast.expr | None) -> bool:
+    """As a loss is that has no rows: `0`, `torch.tensor(0.0)` or `logits.sum() * 0`."""
+    if isinstance(value, ast.BinOp) and isinstance(value.op, ast.Mult):
+        return _is_zero(value.left) or _is_zero(value.right)
+    if isinstance(value, ast.Call):
+        if (name := syntax.called_name(value)) in ("to", "cuda"):
+            return _is_zero(getattr(value.func, "value", None))
+        return bool(_ZERO.fullmatch(f"{name}({', '.join(map(ast.unparse, value.args))})"))
+    return isinstance(value, ast.Constant) and type(value.value) in (int, float) and not value.value
+
+
+def _is_idle(body: list[ast.stmt]) -> bool:
+    return bool(body) and all(isinstance(each, (ast.Assign, ast.Return)) and _is_zero(each.value) for each in body)
+
+
+def _may_be_a_layer(function: ast.expr) -> bool:
+    if isinstance(function, ast.Attribute):
+        return getattr(function.value, "id", None) in ("self", "F")
+    return not hasattr(builtins, getattr(function, "id", ""))
+
+
+def runs_a_layer(node: ast.AST) -> bool:
+    """Return whether it may, and uses the result."""
+    dropped = {each.value for each in ast.walk(node) if isinstance(each, ast.Expr)}
+    dropped |= {each.exc for each in ast.walk(node) if isinstance(each, ast.Raise) and each.exc}
+    calls = (each for each in ast.walk(node) if isinstance(each, ast.Call) and each not in dropped)
+    return any(_may_be_a_layer(call.func) for call in calls)
+
+
+def _may_resize(statement: _Tester) -> bool:
+    values = (value for node in ast.walk(statement) for _, value in syntax.flows(node))
+    return runs_a_layer(statement) or any(isinstance(value, ast.Subscript) for value in values)
 
 
 def _only_complains(statement: ast.If) -> bool:
@@ -55,15 +98,19 @@ def _is_negated(test: ast.expr) -> bool:
     return is_about_tensors or isinstance(test, ast.UnaryOp)
 
 
-def _judged(statement: ast.If | ast.Assert | ast.While) -> tuple[Purpose, bool]:
+def _judged(statement: _Tester) -> tuple[Purpose, bool]:
     """Return its purpose, and the outcome of its whole test with which the script goes on."""
     if isinstance(statement, ast.Assert):
         return Purpose.COMPLAINS, True
     if isinstance(statement, ast.While):
         has_limit = isinstance(statement.test, ast.BoolOp) and isinstance(statement.test.op, ast.And)
         return Purpose.REPEATS_TO_A_LIMIT if has_limit else Purpose.REPEATS, True
+    if isinstance(statement, ast.IfExp):
+        return Purpose.LEAVES, _is_zero(statement.orelse)
     if _only_complains(statement):
         return Purpose.COMPLAINS, False
+    if _is_idle(statement.orelse) or (_is_idle(statement.body) and (statement.orelse or syntax.leaves(statement.body))):
+        return Purpose.LEAVES, _is_idle(statement.orelse)
     if any(isinstance(part, ast.Return) and isinstance(part.value, (ast.Call, ast.BinOp)) for part in statement.body):
         return Purpose.CHOOSES, True  # what it returns may be the work
     if syntax.leaves(statement.body) != syntax.leaves(statement.orelse):
@@ -77,5 +124,5 @@ def at(filename: str, line: int) -> Test | None:
     for statement in _tests_in(reading.tree_of(filename)):
         if statement.test.lineno <= line <= (statement.test.end_lineno or 0):
             purpose, outcome = _judged(statement)
-            return Test(purpose, going_on=outcome != _is_negated(statement.test))
+            return Test(purpose, outcome != _is_negated(statement.test), _may_resize(statement))
     return None

@@ -15,6 +15,12 @@ from oomless.runtime.hooks.patching import around
 _read_stats = torch._C._cuda_memoryStats
 _reset_peaks = torch._C._cuda_resetPeakMemoryStats
 _HISTORY_ENTRIES = 300_000
+LEAST_BLOCK_BYTES = 512
+
+
+def block_bytes(size_bytes: int) -> int:
+    """Return the least that the allocator gives for this."""
+    return -(-size_bytes // LEAST_BLOCK_BYTES) * LEAST_BLOCK_BYTES
 
 
 @dataclass(frozen=True)
@@ -48,11 +54,22 @@ class Allocator:
     def level(self, device: int | None = None) -> Level:
         """On one device, or on all together."""
         stats = [_read_stats(each) for each in (self.devices() if device is None else [device])]
-        keys = ("allocated_bytes", "reserved_bytes", "requested_bytes", "allocation", "inactive_split_bytes")
-        allocated, requested = (
-            sum(each[key]["small_pool"]["current"] for each in stats) for key in ("allocated_bytes", "requested_bytes")
+
+        def current(key: str, pool: str = "all") -> int:
+            return sum(each[key][pool]["current"] for each in stats)
+
+        return Level(
+            allocated_bytes=current("allocated_bytes"),
+            reserved_bytes=current("reserved_bytes"),
+            requested_bytes=current("requested_bytes"),
+            blocks=current("allocation"),
+            gap_bytes=current("inactive_split_bytes"),
+            rounding_bytes=current("allocated_bytes", "small_pool") - current("requested_bytes", "small_pool"),
         )
-        return Level(*(*(sum(each[key]["all"]["current"] for each in stats) for key in keys), allocated - requested))
+
+    def work_bytes(self) -> int:
+        """All that was ever asked for."""
+        return sum(_read_stats(device)["requested_bytes"]["all"]["allocated"] for device in self.devices())
 
     def fullest_device(self) -> int:
         return min(self.devices(), key=lambda device: nvml.memory(driver.card_of(device))[1], default=0)

@@ -1,7 +1,7 @@
 """Choose what the script is told of an unknown value, and say how far that can be trusted."""
 
-from collections import Counter
-from types import CodeType
+from collections import Counter, defaultdict
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from oomless.child.script import reading, sizes, truth_tests, user_code
 from oomless.child.script.sizes import Trend
 from oomless.child.script.truth_tests import Purpose
 from oomless.child.script.unknown_flow import tainted
+from oomless.child.tracking.allocator import Allocator
 from oomless.child.tracking.modules import ModuleCalls
 from oomless.child.tracking.timeline import Timeline
 from oomless.common.units import MIB
@@ -20,13 +21,35 @@ from oomless.protocol.channel import channel
 
 _OPEN_TURNS = 3  # of a `while` loop that only an unknown value ends
 _MOST_TURNS = 100_000  # of one that has another condition too
+_MORE_WORK = 1.02
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() and tensor.dtype is not torch.bool
+
+
+def _bounds(tensor: Tensor) -> shadows.Range | None:
+    """`bincount` finds its operand's extremes by kernels that pass no dispatcher."""
+    name, operands = values.running_operation() or ("", ())
+    return ranges.of(operands[0] if name == "bincount" else tensor)
+
+
+def _may_steer_a_model(tensor: Tensor, reader: FrameType) -> bool:
+    """Return whether reading this unknown tensor may decide which layers run. What it does to sizes is followed."""
+    if values.running_operation():  # a kernel sizes its result by it
+        return not tensor.is_floating_point() and _bounds(tensor) is None
+    if tensor.is_floating_point():
+        return any(map(truth_tests.runs_a_layer, sizes.set_by_this_read().choices))
+    return tensor.numel() > 1 or reading.is_core_library(reader) or bool(sizes.set_by_this_read().choices)
 
 
 class Guesses:
-    def __init__(self, timeline: Timeline, modules: ModuleCalls) -> None:
-        self._timeline, self._modules = timeline, modules
+    def __init__(self, timeline: Timeline, modules: ModuleCalls, allocator: Allocator) -> None:
+        self._timeline, self._modules, self._allocator = timeline, modules, allocator
         self._launches_at_last_read: int | None = None
         self._visits: Counter[tuple[CodeType, int]] = Counter()  # to each test of an unknown tensor
+        self._works: dict[tuple[CodeType, int], list[int]] = defaultdict(list)  # at the first of those, in bytes
+        self._models_tests: set[tuple[CodeType, int]] = set()  # checkpointing repeats them where no module is followed
         # Lines that work on a tensor whose size was guessed: where that was read, and the bound that was given for it.
         self._sized_lines: dict[tuple[str, int], tuple[str, int | None]] = {}
         self._told: set[str] = set()
@@ -47,24 +70,46 @@ class Guesses:
             return reads.usual_stand_in(tensor)
         self._launches_at_last_read = driver.launches()
         tainted.note_read(reader, is_integer=not is_truth and not tensor.is_floating_point())
-        if self._modules.running and not tensor.is_floating_point():
-            what = "tests a value" if tensor.dtype is torch.bool else "reads a count or an index"
-            channel.doubt(
-                f"{self._place()} {what} that a rehearsal does not compute, so it is not known which way it goes on."
-            )
+        is_in_a_model, site = self._modules.is_in_a_model, (reader.f_code, reader.f_lineno)
         if not is_truth:
+            if is_in_a_model and _may_steer_a_model(tensor, reader):
+                self._doubt("reads a count or an index" if _is_whole(tensor) else "tests a value")
             return self._number(tensor)
-        if self._modules.running or reading.is_core_library(reader):
+        if is_in_a_model or site in self._models_tests:
+            self._models_tests.add(site)
+            return self._truth_in_a_model(None if reading.is_core_library(reader) else test, asks == "any")
+        if reading.is_core_library(reader):
             return False
         if reading.is_within_a_call(reader):  # PyTorch checks that all is well, or that nothing is wrong
             return asks == "all"
-        return asks == "any" if test is None else self._truth(test, asks == "any", (reader.f_code, reader.f_lineno))
+        return asks == "any" if test is None else self._truth(test, asks == "any", site)
+
+    def _doubt(self, what: str) -> None:
+        if self._modules.running:
+            channel.doubt(
+                f"{self._place()} {what} that a rehearsal does not compute, so it is not known which way it goes on."
+            )
+
+    def _truth_in_a_model(self, test: truth_tests.Test | None, is_of_a_mask: bool) -> bool:
+        """It has to be the same each time, so only a test is settled of which one way does all that the other does."""
+        if test is None or test.purpose in (Purpose.CHOOSES, Purpose.REPEATS):
+            self._doubt("tests a value")
+            return False
+        if test.purpose is Purpose.ADDS and test.may_resize and not is_of_a_mask:
+            self._doubt("tests a value")
+        elif self._modules.running:
+            channel.caveat(
+                f"{self._place()} tests a value that a rehearsal does not compute. "
+                "The way that does more was taken, so the real run may need less."
+            )
+        return test.going_on
 
     def _truth(self, test: truth_tests.Test, is_likely: bool, site: tuple[CodeType, int]) -> bool:
         self._visits[site] += 1
-        if test.purpose in (Purpose.ADDS, Purpose.CHOOSES):
-            usual = test.going_on if test.purpose is Purpose.ADDS else is_likely
-            return usual != (self._visits[site] == 2)  # the other way is taken once
+        if test.purpose is Purpose.ADDS:
+            return test.going_on != (self._visits[site] == 2)  # the other way is taken once
+        if test.purpose is Purpose.CHOOSES:
+            return is_likely != self._takes_the_other_way(site)
         if test.purpose is Purpose.LEAVES or not test.going_on:
             return test.going_on
         if self._visits[site] <= (_OPEN_TURNS if test.purpose is Purpose.REPEATS else _MOST_TURNS):
@@ -75,8 +120,17 @@ class Guesses:
         )
         return False
 
+    def _takes_the_other_way(self, site: tuple[CodeType, int]) -> bool:
+        """The second time, and from the fourth on if that has done more work. A long batch may come at any."""
+        works = self._works[site]
+        if len(works) < 4:
+            works.append(self._allocator.work_bytes())
+        if len(works) < 4:
+            return len(works) == 2
+        return works[2] - works[1] > (works[3] - works[2]) * _MORE_WORK
+
     def _number(self, tensor: Tensor) -> float:
-        bounds, operation = ranges.of(tensor), values.running_operation()
+        bounds, operation = _bounds(tensor), values.running_operation()
         if operation is not None and not tensor.is_floating_point():  # a kernel sizes its result by it
             if operation[0].startswith("repeat_interleave"):
                 self._tell_of_size(user_code.place(), bounds.high if bounds else None)

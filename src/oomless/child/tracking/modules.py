@@ -71,6 +71,11 @@ class ModuleCalls:
         self._trained: set[int] = set()  # models that have run with gradients on
         self._vocabularies: set[int] = set()
 
+    @property
+    def is_in_a_model(self) -> bool:
+        """A module without weights, such as a loss or a metric, is like any function."""
+        return any(map(_has_weights, self.running))
+
     def _guess_phase(self, model: Any) -> str:
         for frame in user_code.frames():
             filename = frame.f_code.co_filename
