@@ -287,3 +287,34 @@ def test_model_is_rehearsed_from_its_configuration_alone(project):
     assert outcome.finding["cause"] == "vocab-logits"
     assert outcome.finding["fixes"][0]["verified"]
     assert outcome.notes("causal language modelling")
+
+
+@pytest.mark.parametrize(("test", "steps"), [("state.global_step >= 600", 600), ("logs.popitem()[1] >= 0", 2000)])
+def test_stop_at_a_log_holds_unless_it_reads_the_log(project, test, steps):
+    script = f"""
+        class Stop(TrainerCallback):
+            def on_log(self, args, state, control, logs, **more):
+                if {test}:
+                    control.should_training_stop = True
+
+        trainer = Trainer(bert(), settings(max_steps=2000, logging_steps=100), collate, rows([8] * 800))
+        trainer.add_callback(Stop())
+        assert trainer.train().global_step == {steps}
+    """
+    project.rehearse(SETUP, script).fits()
+
+
+def test_what_compute_metrics_keeps_of_each_batch_is_joined_whole(project):
+    script = """
+        class Metrics:
+            def __init__(self):
+                self.kept = []
+
+            def __call__(self, prediction, compute_result):
+                self.kept.append(torch.empty(1 << 18, device="cuda"))
+                return {"size": len(torch.cat(self.kept))} if compute_result else None
+
+        trainer = Trainer(bert(), settings(batch_eval_metrics=True), collate, compute_metrics=Metrics())
+        trainer.evaluate(rows([8] * 4800))
+    """
+    assert project.rehearse(SETUP, script).failure["requested_bytes"] == 600 * MIB

@@ -28,6 +28,7 @@ def _is_large(shape: tuple[int, ...], like: Any) -> bool:
 
 
 def _forgiving(compute_metrics: Callable[..., Any], best: str | None) -> Callable[..., Any]:
+    @functools.wraps(compute_metrics, updated=())  # so that what it keeps stays within the loop's reach
     def compute(*args: Any, **kwargs: Any) -> Any:
         try:
             return compute_metrics(*args, **kwargs)

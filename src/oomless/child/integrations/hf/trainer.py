@@ -10,6 +10,7 @@ import torch
 
 from oomless.child.fastforward.traced import plain
 from oomless.child.integrations.hf import evaluation
+from oomless.child.integrations.hf.stops import Stops
 from oomless.child.tracking.tracker import context, inventory, modules, phases, timeline
 from oomless.protocol.channel import channel
 from oomless.runtime.hooks.patching import around
@@ -17,6 +18,8 @@ from oomless.runtime.overrides import reported
 
 
 def _follow_events(callbacks: Any) -> None:
+    stops = Stops(callbacks.TrainerControl)
+
     @around(callbacks.CallbackHandler, "call_event")
     def call_event(original: Any, handler: Any, event: str, args: Any, state: Any, control: Any, **more: Any) -> Any:
         if event in ("on_train_begin", "on_step_begin", "on_step_end"):
@@ -26,7 +29,8 @@ def _follow_events(callbacks: Any) -> None:
             timeline.enter("forward")
         was_stopping = control.should_training_stop
         control = original(handler, event, args, state, control, **more)
-        if event in ("on_evaluate", "on_log") and control.should_training_stop and not was_stopping:
+        is_new_stop = control.should_training_stop and not was_stopping
+        if event in ("on_evaluate", "on_log") and is_new_stop and not stops.is_by_a_limit:
             channel.caveat("A callback stopped training on a metric that a rehearsal does not compute. It went on.")
             control.should_training_stop = False
         return control
