@@ -486,3 +486,15 @@ def test_total_beside_a_full_window_grows_by_whole_graphs_of_uneven_batches(proj
     """
     fast, full = project.rehearse_both_ways(SETUP, script)
     assert fast.peak_bytes == pytest.approx(full.peak_bytes, rel=0.03)
+
+
+def test_list_that_is_deleted_from_its_dict_begins_anew(project):
+    script = """
+        stored = collections.defaultdict(list)
+        for at in range(1, 100_000):
+            step()
+            stored["train"].append(torch.empty(1 << 18, device="cuda"))
+            if at % 400 == 0:
+                del stored["train"]
+    """
+    assert 400 <= project.rehearse(SETUP, script).fits().peak_bytes >> 20 <= 430

@@ -19,6 +19,7 @@ from oomless.child.fastforward.paths import Path
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.snapshot import Snapshot
 from oomless.child.fastforward.state import Kind
+from oomless.child.tracking.allocator import LEAST_BLOCK_BYTES
 from oomless.child.tracking.tracker import allocator, timeline
 
 # Measured in kernel launches.
@@ -37,7 +38,6 @@ class Carrier:
         self.debt: Debt | None = None
         self.carried_bytes = self._highest_bytes = 0
         self._gap_bytes = 0.0  # between the blocks that jumps have taken, where no more of them fit
-        self.items: dict[int, list[list[int]]] = {}  # see `Notes`
         self.has_renewed = False  # a bank, at this head
         self._jump: tuple[Path | None, int] = None, 0  # at the head before: its path, and its length
         self._meter = timeline.new_meter()
@@ -110,7 +110,7 @@ class Carrier:
     def weights(self, place: Place, far: Landing) -> dict[int, float]:
         """Return the bytes that go with one more of each variable."""
         listed = Listed(place, far, self._blocks(place, far))
-        block_bytes = listed.usual_block_bytes or containers.LEAST_BLOCK_BYTES
+        block_bytes = listed.usual_block_bytes or LEAST_BLOCK_BYTES
         weights = {name: size - blocks * block_bytes for name, (blocks, size) in listed.item_sizes.items()}
         return weights | {self._recorder.meters["blocks"]: block_bytes}
 

@@ -18,12 +18,12 @@ from oomless.child.device import placeholders, shadows
 from oomless.child.fastforward import series, state
 from oomless.child.fastforward.shelves import Shelves
 from oomless.child.fastforward.traced import plain
+from oomless.child.tracking.allocator import block_bytes
 from oomless.child.tracking.tensors import tensors_in
 from oomless.child.tracking.tracker import allocator
 
 _MOST_ITEMS, _MOST_RENEWED, _MOST_COMPARED = 5_000_000, 100_000, 64
 _RISING_KEYS = 8
-LEAST_BLOCK_BYTES = 512
 _MOST_COPIES, _MANY_BLOCKS = 4000, 10_000
 
 
@@ -163,10 +163,6 @@ def _entries(container: Any) -> Iterable[tuple[Any, Any]]:
 
 def tensors_of(item: Any) -> Iterator[Tensor]:
     return tensors_in([item, state.attributes(item)])
-
-
-def block_bytes(size_bytes: int) -> int:
-    return math.ceil(size_bytes / LEAST_BLOCK_BYTES) * LEAST_BLOCK_BYTES
 
 
 def blocks_of(item: Any) -> dict[int, int]:

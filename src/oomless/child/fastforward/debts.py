@@ -1,5 +1,6 @@
 """The memory that a jump has yet to take, and whose it is: that of a container's new items, or of something else."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,13 @@ from oomless.child.tracking.tracker import allocator, inventory
 _ABOUT = 0.9
 
 Blocks = dict[int, int]  # sizes by address
+
+
+def _blocks_outside(banks: Iterable[Any]) -> Blocks:
+    """Return those in use that no container holds, and that are no filler."""
+    items = {id(item): item for bank in banks for item in containers.items_in(bank)}
+    taken = set[int]().union(*map(containers.blocks_of, (*items.values(), *inventory.fillers)))
+    return {address: size for address, size in allocator.snapshot()[0].items() if address not in taken}
 
 
 @dataclass(kw_only=True)
@@ -70,25 +78,23 @@ class Debt:
         """What steps keep beside their items, such as a graph in a running total, outlives a list that is emptied."""
         own_blocks, own_bytes = sum(part.blocks for part in self.parts), sum(part.size_bytes for part in self.parts)
         loose = Part(blocks=self.blocks - own_blocks, size_bytes=self.size_bytes - own_bytes)
+        outside = functools.cache(lambda: _blocks_outside(banks))
         if loose.blocks >= 1 and loose.size_bytes > 0:
-            loose.like = self._blocks_outside(banks, loose.size_bytes / loose.blocks)
+            loose.like = self._kept_among(outside(), loose.size_bytes / loose.blocks)
         if own_bytes:  # uneven items may be larger than those that were looked at
             loose.size_bytes = min(loose.size_bytes, loose.blocks * max(loose.like.values())) if loose.like else 0
             loose.blocks *= bool(loose.like)
         for part in self.parts:
             if graphs := part.graphs:
-                graphs.witnesses = self._blocks_outside(banks, graphs.size_bytes / graphs.blocks)
+                graphs.witnesses = self._kept_among(outside(), graphs.size_bytes / graphs.blocks)
             part.blocks *= (self.blocks - loose.blocks) / (own_blocks or 1)
             part.size_bytes *= (self.size_bytes - loose.size_bytes) / (own_bytes or 1)
         loose.like = loose.like or self.leak.blocks
         self.parts.append(loose)
 
-    def _blocks_outside(self, banks: Iterable[Any], mean_bytes: float) -> Blocks:
-        """Return kept blocks that no container holds. The steps that were measured may have kept others."""
-        items = {id(item): item for bank in banks for item in containers.items_in(bank)}
-        taken = set[int]().union(*map(containers.blocks_of, (*items.values(), *inventory.fillers)))
-        live = {address: size for address, size in allocator.snapshot()[0].items() if address not in taken}.items()
-        measured, older = dict(self.leak.blocks.items() & live), dict(self.leak.older_blocks.items() & live)
+    def _kept_among(self, blocks: Blocks, mean_bytes: float) -> Blocks:
+        """The steps that were measured may have kept others."""
+        measured, older = (dict(each.items() & blocks.items()) for each in (self.leak.blocks, self.leak.older_blocks))
         if not self.has_rare_blocks and max(measured.values(), default=0) >= mean_bytes * _ABOUT:
             return measured
         alike = {address: size for address, size in (measured | older).items() if size >= mean_bytes * _ABOUT}

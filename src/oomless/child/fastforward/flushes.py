@@ -2,12 +2,8 @@
 
 import statistics
 
-from oomless.child.fastforward.paths import Path, Run
+from oomless.child.fastforward.paths import Path
 from oomless.child.fastforward.state import Kind
-
-
-def _stride(run: Run, name: int) -> int:
-    return int(run.changes[name].stride) if name in run.changes else 0
 
 
 class Flushes:
@@ -27,15 +23,14 @@ class Flushes:
         """Of banks that it cuts to one length."""
         changes, formulas = path.runs[-1].changes, path.formulas
         cuts = [name for name in self._item_blocks.keys() & changes if formulas.get(name) == repr(changes[name].after)]
-        runs = [run for run in path.runs if all(_stride(run, name) < 0 for name in cuts)]
-        if not cuts or not runs:
+        if not cuts or not (runs := [run for run in path.runs if all(run.stride(name) < 0 for name in cuts)]):
             return None
         # Right after a jump, a bank's items have no blocks yet.
-        run = max(runs, key=lambda run: run.kept_blocks / sum(_stride(run, name) for name in cuts))
+        run = max(runs, key=lambda run: run.kept_blocks / sum(run.stride(name) for name in cuts))
         left, terms = run.kept_blocks, ""
-        for name in sorted(cuts, key=lambda name: _stride(run, name)):
-            if (each := min(round(left / _stride(run, name)), self._item_blocks[name])) > 0:
-                left -= each * _stride(run, name)
+        for name in sorted(cuts, key=run.stride):
+            if (each := min(round(left / run.stride(name)), self._item_blocks[name])) > 0:
+                left -= each * run.stride(name)
                 terms += f" + {each} * ({changes[name].after} - v[{name}])"
         return f"{left}{terms}" if terms else None
 
@@ -43,7 +38,7 @@ class Flushes:
         """Of a list that it leaves now longer and now shorter, as of a game's moves: only what it keeps beside that."""
         replaced = {name for run in path.runs for name, change in run.changes.items() if change.is_replaced}
         for name in replaced & self._item_blocks.keys() - path.formulas.keys():
-            strides = [(_stride(run, name), run.kept_blocks) for run in path.runs]
+            strides = [(run.stride(name), run.kept_blocks) for run in path.runs]
             widest, its_blocks = max(strides, key=lambda each: abs(each[0]))
             if min(strides)[0] < 0 < max(strides)[0] and (each := round(its_blocks / widest)) > 0:
                 return str(statistics.median_high(blocks - each * stride for stride, blocks in strides))

@@ -11,6 +11,7 @@ from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Path, Run
 from oomless.child.fastforward.state import Kind
+from oomless.child.tracking.allocator import LEAST_BLOCK_BYTES
 
 _KINDS = (list, collections.deque, dict)
 _FIRST_ITEMS, _LAST_ITEMS = 3, 32
@@ -37,7 +38,7 @@ def _totals(kept: Iterable[tuple[Kept, int]]) -> Kept:
 
 
 def _added(path: Path, name: int) -> int:
-    return max(getattr(path.runs[-1].changes.get(name), "stride", 0), 0)
+    return max(path.runs[-1].stride(name), 0)
 
 
 class Listed:
@@ -144,5 +145,5 @@ class Listed:
         rare_blocks = min(max(self._unlisted_blocks, 0), self._rare_blocks)
         total += self._rare_bytes * rare_blocks / (self._rare_blocks or 1)
         others = [size for size in measured if size not in own] or [min(own, default=0)]
-        other_bytes = max(self.usual_block_bytes, containers.LEAST_BLOCK_BYTES) if is_even else statistics.fmean(others)
+        other_bytes = max(self.usual_block_bytes, LEAST_BLOCK_BYTES) if is_even else statistics.fmean(others)
         return total + max(self._unlisted_blocks - rare_blocks, 0) * other_bytes

@@ -55,6 +55,7 @@ class Pacer:
         self._skimmer = Skimmer(self._recorder, self._planner, self._end_skim)
         self._phases = Phases()
         self._joint: set[Hashable] = set()  # loops in which the ranks have met
+        self._items: dict[int, list[list[int]]] = {}  # see `Notes`
         self._skipped_backwards = 0
         self._has_started = self._has_given_up = False
 
@@ -96,7 +97,7 @@ class Pacer:
         loop, recorder = running[depth], self._recorder
         for at, each in enumerate(running):
             if each.notes is None:
-                each.notes = Notes(items=self._carrier.items)
+                each.notes = Notes(items=self._items)
                 tables.forget_order()
                 if at == 0:
                     weakref.finalize(each, recorder.rest).atexit = False

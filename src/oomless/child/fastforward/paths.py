@@ -189,6 +189,10 @@ class Run:
     level: Level  # at its end
     returned: Values = field(default_factory=dict)  # the variables that have come back, as they were before
 
+    def stride(self, name: int) -> int:
+        """Of a length."""
+        return int(self.changes[name].stride) if name in self.changes else 0
+
 
 def _leave_out_returns(run: Run, last: Run, watched: set[int]) -> None:
     """What another path has cleared away comes back, as a function's variables do in its first step. It is no rule."""

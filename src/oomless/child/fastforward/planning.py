@@ -128,12 +128,12 @@ class Planner:
 
     def _too_short(self, place: Place, far: Landing) -> Values:
         """Return the lengths of containers that a jump cannot add to: it needs an item, and two keys of a dict."""
-        lengths = {name: place.values[name] for name in self._recorder.growing & place.values.keys()}
-        return {
-            name: length
-            for name, length in lengths.items()
-            if length <= isinstance(place.snapshot.readings[name].subject, dict) and far.values[name] >= length + 1
-        }
+        found = {}
+        for name in self._recorder.growing & place.values.keys():
+            fewest = 2 if isinstance(place.snapshot.readings[name].subject, dict) else 1
+            if (length := place.values[name]) < fewest and far.values[name] >= length + 1:
+                found[name] = length
+        return found
 
     def _reads_on(self, place: Place) -> bool:
         """If each turn has a dataset of its own, all are run for as long as there is time for reading."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from oomless.child.device import driver, kernels, ram
-from oomless.child.fastforward import containers, cursors, paths, stack, state
+from oomless.child.fastforward import cursors, paths, stack, state
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.containers import card_bytes
 from oomless.child.fastforward.draws import draws
@@ -35,6 +35,7 @@ from oomless.child.fastforward.state import Kind, Reading
 from oomless.child.fastforward.traced import Test, TracedInt, is_bystander, plain, tape, traced
 from oomless.child.fastforward.trims import trims
 from oomless.child.script import syntax, user_code
+from oomless.child.tracking.allocator import block_bytes
 from oomless.child.tracking.tracker import allocator, inventory, timeline
 from oomless.common.user_code import is_ours
 
@@ -57,11 +58,6 @@ class _Turn:
     launches: int
     work_bytes: int
     kept_bytes: int
-
-
-def _work_bytes() -> int:
-    stats = map(torch.cuda.memory_stats_as_nested_dict, allocator.devices())
-    return sum(each["requested_bytes"]["all"]["allocated"] for each in stats)
 
 
 def _gradients() -> list[Tensor]:
@@ -154,7 +150,7 @@ class Recorder:
     def read_meters(self, snapshot: Snapshot, worked_seconds: float = 0.0) -> None:
         level, gradients = allocator.level(), _gradients()
         dense = (each for each in gradients if type(each) is Tensor and each.layout is torch.strided)
-        gradient_bytes = sum(containers.block_bytes(each.nbytes) for each in dense)
+        gradient_bytes = sum(block_bytes(each.nbytes) for each in dense)
         self.kept_bytes = level.requested_bytes + level.rounding_bytes - gradient_bytes
         values = {
             "clock": clock.now(worked_seconds),
@@ -170,7 +166,7 @@ class Recorder:
         turn, path, found = self._turn, None, self._find_variables(snapshot)
         if turn is not None:
             self.rings.note(turn.ends, ends := _ends(snapshot))
-            launches, work_bytes = driver.launches() - turn.launches, _work_bytes() - turn.work_bytes
+            launches, work_bytes = driver.launches() - turn.launches, allocator.work_bytes() - turn.work_bytes
             seconds = launches * _LAUNCH_SECONDS + work_bytes / _BYTES_PER_SECOND
             snapshot.readings[self.meters["clock"]].value = clock.now(round(max(seconds, _LEAST_SECONDS), 3))
             changes = self._changes(turn, found, snapshot, ends, number)
@@ -270,6 +266,7 @@ class Recorder:
         # A joined tensor that is dropped begins again from nothing.
         dropped = self.joined & turn.values.keys() - snapshot.readings.keys()
         changes = {name: Change(Kind.AXIS, turn.values[name], 0, "0") for name in dropped}
+        changes |= {name: Change(Kind.LENGTH, turn.values[name], 0, "0") for name in self._gone(turn, snapshot)}
         for name in self.variables & snapshot.readings.keys():
             reading = snapshot.readings[name]
             before = turn.values.get(name, 0 if name in self.joined else found.get(name))
@@ -295,6 +292,12 @@ class Recorder:
         self.replaced.update(name for name, change in changes.items() if change.is_replaced)
         self.joined.update(name for name, change in changes.items() if change.is_joined and not change.axis)
         return changes
+
+    def _gone(self, turn: _Turn, snapshot: Snapshot) -> set[int]:
+        """Return the growing lists that the turn has deleted, as from a `defaultdict`."""
+        lost = self.growing & turn.ends.keys() & turn.values.keys() - snapshot.readings.keys()
+        renamed = {id(reading.subject) for reading in snapshot.readings.values()} if lost else ()
+        return {name for name in lost if turn.ends[name].whole not in renamed}
 
     def _limits(self, turn: _Turn, changes: dict[int, Change], running: list[Loop]) -> list[Test]:
         """Return the tests that built-in iterators and containers make for themselves."""
@@ -346,7 +349,7 @@ class Recorder:
                 id(each.subject): name for name in values if (each := snapshot.readings[name]).kind is Kind.LENGTH
             },
             launches=driver.launches(),
-            work_bytes=_work_bytes(),
+            work_bytes=allocator.work_bytes(),
             kept_bytes=self.kept_bytes,
         )
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from oomless.child.fastforward.wiring import FILLER_MAKERS
 from oomless.child.history import names
+from oomless.child.tracking.allocator import block_bytes
 from oomless.child.tracking.breakdown import now_us
 from oomless.child.tracking.tracker import breakdown
 from oomless.common import downsampling
 
 Entry = dict[str, Any]
 RESERVING = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
-_GRAIN_BYTES = 512
 _INNER_FRAMES = 6
 _WITHOUT_MODULE = {"backward": ("(backward pass)",), "optimizer": ("(optimizer step)",)}
 
@@ -53,7 +53,7 @@ def _lives(segments: list[Entry], trace: list[Entry]) -> list[Block]:
         entry = trace[at - 1]
         if entry["action"] == "free_requested":
             # The history has the size that was asked for. A release has the frames of its allocation.
-            size_bytes = -(-entry["size"] // _GRAIN_BYTES) * _GRAIN_BYTES
+            size_bytes = block_bytes(entry["size"])
             block = Block(entry["addr"], size_bytes, entry["size"], entry["stream"], entry.get("frames", []))
             block.until, block.freed_us, live[block.address] = at, entry["time_us"], block
             blocks.append(block)
