@@ -311,3 +311,37 @@ def test_size_that_an_unknown_index_picks_is_no_fit(project):
     script = "lengths = [16, 32, 64, TOO_LONG]\nat = model(ones(1).cuda())[0, :4].argmax().item()\n"
     outcome = project.rehearse(SETUP, script + "model(torch.ones(lengths[at], dtype=torch.long).cuda())")
     assert outcome.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("test", ["self.wait >= self.patience", "self.wait == self.patience"])
+def test_early_stopping_of_a_package_does_not_fire(project, test):
+    stopping = f"""
+        class Stopper:
+            best, wait, patience = 9, 0, 3
+
+            def is_over(self, logs):
+                self.wait = 0 if logs["loss"] < self.best else self.wait + 1
+                self.best = min(self.best, logs["loss"])
+                return {test}
+
+        def fit(train, epochs):
+            stopper = Stopper()
+            for epoch in range(epochs):
+                if stopper.is_over({{"loss": train(epoch)}}):
+                    break
+    """
+    project.write("site-packages/stopping.py", stopping)
+    script = """
+        import sys
+        sys.path.append("site-packages")
+        import stopping
+
+        def train(epoch):
+            step(TOO_LONG if epoch == 700 else 16)
+            return model(ones(4).cuda()).mean().item()
+
+        stopping.fit(train, 1000)
+    """
+    outcome = project.rehearse(SETUP, script)
+    assert outcome.failure["steps_trained"] == 700
+    assert outcome.notes("stopping waits for a score")

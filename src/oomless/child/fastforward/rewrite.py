@@ -18,7 +18,7 @@ from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.operations import through
 from oomless.child.fastforward.timers import timers
 from oomless.child.fastforward.traced import is_users_package
-from oomless.child.script import rankings, selections, syntax, user_code
+from oomless.child.script import patience, rankings, selections, syntax, user_code
 
 _NEVER_STEERED = {"forward", "__getitem__", "__iter__"}  # their loops are part of a step
 _MAKERS = ("now", "utcnow", "default_rng", "Generator", "RandomState", "Timer")
@@ -60,7 +60,9 @@ def _summed(items: ast.expr) -> ast.expr | None:
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, filename: str, original: ast.Module) -> None:
         self._filename, self._masks = filename, selections.masks(original)
-        self._rankings = rankings.of(original) if original is user_code.trees.get(filename) else {}
+        is_users = original is user_code.trees.get(filename)
+        self._rankings = rankings.of(original) if is_users else {}
+        self._tests_of_patience = set() if is_users else patience.tests_in(original)
         loops = (node for node in syntax.nodes_of(original) if isinstance(node, syntax.Loop))
         self._steered = {(loop.lineno, loop.col_offset) for loop in loops if syntax.may_use_the_gpu(loop, original)}
         self._depth = 0  # in those loops
@@ -122,6 +124,8 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
         at, ranked = (node.lineno, node.col_offset), self._ranked(node)
+        if at in self._tests_of_patience and not self._imports_numba:
+            return through("impatient", ranked, at=node)
         return through("mask", ranked, at, at=node) if at in self._masks and not self._imports_numba else ranked
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
@@ -218,11 +222,12 @@ class _Loader(SourceFileLoader):
 
 class _PackageLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType | None:
-        """A module with a training loop is rewritten too, though it does not become the user's."""
-        if b"backward(" in (source := self.get_data(self.path)):
+        """A module with a training loop or early stopping is rewritten too, though it does not become the user's."""
+        if b"backward(" in (source := self.get_data(self.path)) or b"patience" in source:
             original = ast.parse(source, self.path)
             loops = (node for node in syntax.nodes_of(original) if isinstance(node, syntax.Loop))
-            if any(syntax.called_name(node) == "backward" for loop in loops for node in syntax.reach(loop, original)):
+            calls = (syntax.called_name(node) for loop in loops for node in syntax.reach(loop, original))
+            if "backward" in calls or patience.tests_in(original):
                 return compile_packages(source, self.path, original)
         return super().get_code(fullname)
 

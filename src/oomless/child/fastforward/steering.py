@@ -13,12 +13,14 @@ from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.timers import timers
 from oomless.child.fastforward.traced import Cut, TracedInt, apply, is_tracing, site_of, tape
 from oomless.child.fastforward.trims import trims
+from oomless.child.process import taint
 from oomless.child.script import selections, user_code
 from oomless.child.script.unknown_flow import tainted
+from oomless.protocol.channel import channel
 from oomless.runtime.hooks.patching import relay, tracing
 
 __all__ = ["branch", "is_tracing", "made", "mask", "operand", "part", "puller", "result", "sliced", "truth", "widened"]
-__all__ += ["any_cut", "cut", "left", "ranked", "side", "term", "top", "total", "trimmed"]
+__all__ += ["any_cut", "cut", "impatient", "left", "ranked", "side", "term", "top", "total", "trimmed"]
 
 skimmer: Any = None  # set once torch is imported
 
@@ -74,6 +76,15 @@ def ranked(outcome: object, at: selections.Position, is_in_training: bool) -> ob
     if tracing.is_under_way() or not (tainted.line_count or hasattr(outcome, "is_cuda")):
         return outcome
     return branches.rank(sys._getframe(1).f_code.co_filename, at, outcome, is_in_training)
+
+
+def impatient(outcome: object) -> object:
+    """Of a package's test whether it has waited long enough for a better score."""
+    if tracing.is_under_way() or not (taint.is_marked() and outcome):
+        return outcome
+    package = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+    channel.caveat(f"{package} waits for a score to improve, which a rehearsal does not compute. Training went on.")
+    return False
 
 
 def result(value: object, form: str, key: Hashable, *operands: object) -> object:
