@@ -498,3 +498,46 @@ def test_list_that_is_deleted_from_its_dict_begins_anew(project):
                 del stored["train"]
     """
     assert 400 <= project.rehearse(SETUP, script).fits().peak_bytes >> 20 <= 430
+
+
+TUPLES = {
+    "a slice": ("past = (*past, item(1 << 20))[-400:]", 400),
+    "a test": ("past = (past[1:] if len(past) >= 400 else past) + (item(1 << 20),)", 400),
+    "a reset": ("past = (past if at % 400 else ()) + (item(1 << 20),)", 400),
+    "a rising size": ("past = (*past, item((1 << 20) + 32 * at))[-100:]", 400),
+    "a record": ("past = item(100 << 20), item(1), item(1), item(100 << 20)", 400),
+}
+
+
+@pytest.mark.parametrize(("keep", "mib"), TUPLES.values(), ids=TUPLES)
+def test_tuple_is_a_bank_like_a_list(project, keep, mib):
+    script = f"""
+        past, item = (), lambda size: torch.empty(size, dtype=torch.uint8, device="cuda")
+        for at in range(100_000):
+            step()
+            {keep}
+    """
+    assert mib <= project.rehearse(SETUP, script).fits().peak_bytes >> 20 <= mib * 1.1
+
+
+def test_hook_that_each_step_adds_again_is_carried(project):
+    script = """
+        kept = []
+        for _ in range(100_000):
+            model[1].register_forward_hook(lambda *unused: kept.append(torch.empty(1 << 20, device="cuda")))
+            kept.clear()
+            step()
+    """
+    assert 150 < project.rehearse(SETUP, script).failure["steps_trained"] < 256
+
+
+def test_log_of_ten_items_in_each_round_is_no_buffer_that_doubles(project):
+    script = """
+        for _ in range(100_000):
+            losses = []
+            for epoch in range(4):
+                for batch in range(4):
+                    step()
+                    losses.append(0.0)
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 300

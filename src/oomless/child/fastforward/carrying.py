@@ -85,7 +85,11 @@ class Carrier:
         """Give full banks the items that so many steps like the latest would. Return whether any has changed."""
         is_steady = path.is_usual and not (path.runs[-1].is_data_varied or path.runs[-1].draws)
         banks = filter(None, map(snapshot.readings.get, self._recorder.banks if is_steady else ()))
-        return sum(containers.renew(bank.subject, steps) for bank in banks) > 0
+        has_changed = False
+        for bank in banks:
+            with bank.changing() as items:
+                has_changed |= containers.renew(items, steps)
+        return has_changed
 
     def held(self, place: Place) -> Held | None:
         """Return how the steps hold their latest batches together, if they do."""

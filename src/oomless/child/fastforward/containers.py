@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from oomless.child.device import placeholders, shadows
 from oomless.child.fastforward import series, state
@@ -128,7 +129,10 @@ def resize(container: Any, size: int, period: int, shares: Sequence[float] = ())
         keys = series.next_keys(list(itertools.islice(reversed(container), 3))[::-1], more)
         if type(next(reversed(container))) is tuple:
             keys = series.next_items(container, period, more)
+        is_of_hooks = type(container) is collections.OrderedDict and all(map(callable, recent))
         container.update(zip(keys or _uneven_keys(container, size, period), repeats, strict=False))
+        if is_of_hooks and keys and type(keys[-1]) is int:  # or later hooks would take the place of these
+            RemovableHandle.next_id = max(RemovableHandle.next_id, keys[-1] + 1)
     return set(map(id, recent))
 
 

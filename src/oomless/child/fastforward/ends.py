@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from oomless.child.fastforward.tables import WatchedList
 
-KINDS = (list, WatchedList, collections.deque)
+KINDS = (list, WatchedList, collections.deque, tuple)
 
 
 class Ends(NamedTuple):
@@ -28,6 +28,6 @@ class Ends(NamedTuple):
             return True
         if type(next(iter(items))) is int:  # all ones are the same object
             return False
-        own = collections.deque if type(items) is collections.deque else list
+        own: Any = list if isinstance(items, list) else type(items)
         first, last = (id(own.__getitem__(items, at)) for at in (-self.length, self.length - 1))
         return (self.first, self.last) in ((now.first, last), (first, now.last))

@@ -107,7 +107,7 @@ class Expressions:
         stores.note(traced.site_of(frame), form, value, operands)
         if form.startswith(("{}[{}]", "{}[({},", "{}[{},")):
             tables.note_index(*operands[:2])
-        if form in ("{}[{}:]", "{}[:{}]") and type(value) in (list, Tensor):
+        if form in ("{}[{}:]", "{}[:{}]") and type(value) in (list, tuple, Tensor):
             trims.note(traced.site_of(frame), operands[1])
         if type(value) is Tensor and value.numel() == 1 and (call := _CALL_BY_NAME.match(form)):
             scalars.follow_call(frame, call[1], value, operands)

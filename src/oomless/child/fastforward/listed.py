@@ -13,7 +13,7 @@ from oomless.child.fastforward.paths import Path, Run
 from oomless.child.fastforward.state import Kind
 from oomless.child.tracking.allocator import LEAST_BLOCK_BYTES
 
-_KINDS = (list, collections.deque, dict)
+_KINDS = (list, collections.deque, dict, tuple)
 _FIRST_ITEMS, _LAST_ITEMS = 3, 32
 _UNLISTED_SHARE = 0.1
 _RARE_SHARE = 0.25  # of the steps

@@ -34,7 +34,7 @@ from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.rises import rises
 from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.skimming import Skimmer
-from oomless.child.fastforward.state import Kind
+from oomless.child.fastforward.state import Kind, Reading
 from oomless.child.fastforward.tables import longest_rows_in_reach, tables
 from oomless.child.fastforward.timers import timers
 from oomless.child.fastforward.traced import tape
@@ -195,16 +195,13 @@ class Pacer:
             if reading.kind is Kind.LENGTH and name in self._recorder.growing and round(after) != before:
                 period = max(math.ceil((after - before) / landing.iterations), 1)
                 period = getattr(place.arrival.runs[-1].changes.get(name), "stride", period)
-                if name in self._recorder.replaced and reading.place:  # it may be a row of the data
-                    reading.subject = copy.copy(reading.subject)
-                    reading.place.write(reading.subject)
-                with self.fillers.cutting():
-                    ids = containers.resize(reading.subject, round(after), max(period, 1), shares)
+                ids = self._resize(name, reading, round(after), max(period, 1), shares)
                 if debt and round(after) > before:
                     debt.add(name, reading.container, ids, round(after) - before)
                 has_resized = True
             elif name in self._recorder.emptied and after < before:
-                containers.shorten(reading.subject, round(after), self._recorder.emptied[name])
+                with reading.changing() as container:
+                    containers.shorten(container, round(after), self._recorder.emptied[name])
             elif reading.kind is Kind.AXIS and after < before and name not in self._recorder.joined:
                 continue
             elif reading.kind is Kind.NUMBER or after != before:  # reading ahead may have moved a collator's own count
@@ -221,6 +218,14 @@ class Pacer:
         place.notes.backwards += round(moved["passes"])
         _count(landing.iterations, round(moved["updates"]), round(moved["passes"]))
         return float(landing.values[meters["clock"]])
+
+    def _resize(self, name: int, reading: Reading, size: int, period: int, shares: Sequence[float]) -> set[int]:
+        """Return the ids of the items that were repeated."""
+        if name in self._recorder.replaced and reading.place:  # it may be a row of the data
+            reading.subject = copy.copy(reading.subject)
+            reading.place.write(reading.subject)
+        with self.fillers.cutting(), reading.changing() as container:
+            return containers.resize(container, size, period, shares)
 
 
 def _size_of(option: Any) -> int:

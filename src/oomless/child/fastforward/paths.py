@@ -140,7 +140,8 @@ def _is_multiplied(changes: list[Change]) -> bool:
     if len(changes) < 2 or not changes[-2].before or changes[-1].before != changes[-2].after:
         return False
     factors = [change.after / change.before for change in changes[-2:] if change.before]
-    return len(factors) == 2 and factors[0] > 1.1 and math.isclose(*factors, rel_tol=0.01)
+    is_faster = changes[-1].stride > changes[-2].stride
+    return is_faster and len(factors) == 2 and factors[0] > 1.1 and math.isclose(*factors, rel_tol=0.01)
 
 
 @dataclass

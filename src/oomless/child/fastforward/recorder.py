@@ -280,11 +280,12 @@ class Recorder:
                 formula = None
             is_list = name in turn.values and name in turn.ends and name in ends
             has_new_front = is_list and ends[name].first != turn.ends[name].first
-            if has_new_front and after == before:
+            may_be_a_bank = type(reading.subject) is not tuple or name in self.growing  # most tuples are records
+            if has_new_front and after == before and may_be_a_bank:
                 self.banks.add(name)
             if formula == f"v[{name}]" or (reading.kind is not Kind.NUMBER and after == before):
                 continue
-            if is_list and 0 < after < before and syntax.is_named(self.names.keys(name)[-1:]):
+            if is_list and may_be_a_bank and 0 < after < before and syntax.is_named(self.names.keys(name)[-1:]):
                 self.emptied[name] = has_new_front
             is_joined = (reading.axis, before, after) in self._joins or (name in self.joined and after < before)
             is_replaced = is_list and not turn.ends[name].has_grown_to(ends[name], reading.subject)

@@ -22,7 +22,7 @@ class Rings:
         for name in (name for name in self._phases.keys() & snapshot.readings.keys() if self._phases[name] != phase):
             items = list(ring := snapshot.readings[name].subject)
             # In a window of numbers or of outputs, a new item may only have got the address of the one that left.
-            if not items or not extents.has_arrays(extents.of(items[0])) or card_bytes(items[0]):
+            if not items or type(ring) is tuple or not extents.has_arrays(extents.of(items[0])) or card_bytes(items[0]):
                 self._phases[name] = phase
                 continue
             sizes = [extents.total(extents.of(item)) for item in items]

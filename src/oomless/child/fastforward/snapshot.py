@@ -196,7 +196,7 @@ class Snapshot:
         kind: Any = type(container)
         base = built_in_base(kind)
         size = base.__len__(container)
-        if base not in (tuple, frozenset):
+        if base not in (tuple, frozenset) or (kind is tuple and _is_a_window(container, place)):
             most = container.maxlen if kind is collections.deque else None
             self.readings[name] = Reading(Kind.LENGTH, size, place, container, most=most)
         if base is dict and size >= _FEWEST_KEYS and type(next(reversed(dict.keys(container)))) is not str:
@@ -293,6 +293,12 @@ def _reader(kind: type) -> Callable[..., None]:
     if kind in (*_CODE, Globals) or issubclass(kind, (types.ModuleType, type)):
         return Snapshot._code
     return Snapshot._bystander if _is_left_alone(kind) else Snapshot._object
+
+
+def _is_a_window(items: tuple[Any, ...], place: Place | None) -> bool:
+    """A tuple that the user's code may make anew with one more tensor, as in `(*past, state)[-64:]`."""
+    is_named = place is not None and type(place.key) is str and syntax.is_named([place.key])
+    return is_named and all(type(item) is torch.Tensor and item.is_cuda for item in items[-2:])
 
 
 def _is_a_method(value: Any) -> bool:

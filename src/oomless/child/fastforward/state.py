@@ -9,7 +9,7 @@ import gc
 import itertools
 import sys
 import types
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,6 +105,20 @@ class Reading:
     @property
     def container(self) -> Any:
         return self.subject.whole if type(self.subject) is Slots else self.subject
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[Any]:
+        """Yield the container. A tuple is a list meanwhile, and a new one takes its place."""
+        if type(self.subject) is not tuple or self.place is None:
+            yield self.subject
+            return
+        items, self.subject = list(self.subject), ()
+        self.place.write(())  # so that what is taken out is freed at once
+        try:
+            yield items
+        finally:
+            self.subject = tuple(items)
+            self.place.write(self.subject)
 
 
 class Names:
