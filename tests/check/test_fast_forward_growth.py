@@ -117,7 +117,7 @@ BANKS = {
 def test_bank_for_each_class_grows_to_its_limit_and_no_further(project, kind, size, verdict):
     banks, has_room = BANKS[kind]
     script = f"""
-        import collections
+        torch.manual_seed(0)
         SIZE, banks = {size}, {banks}
         for labels in DataLoader(torch.randint(100, (200_000,)), 16):
             step()
@@ -541,3 +541,16 @@ def test_log_of_ten_items_in_each_round_is_no_buffer_that_doubles(project):
                     losses.append(0.0)
     """
     assert project.rehearse(SETUP, script).fits().report["steps_run"] < 300
+
+
+@pytest.mark.parametrize("seed", [2, 15, 29, 35])
+def test_full_banks_for_each_class_are_no_leak_whichever_fills_last(project, seed):
+    script = f"""
+        torch.manual_seed({seed})
+        banks = collections.defaultdict(lambda: collections.deque(maxlen=100))
+        for labels in DataLoader(torch.randint(100, (200_000,)), 16):
+            step()
+            for label in labels.tolist():
+                banks[label].append(torch.empty(8192, device="cuda"))
+    """
+    assert 312 < project.rehearse(SETUP, script).fits().peak_bytes >> 20 < 380

@@ -35,7 +35,7 @@ class Repeats:
     name: int  # of the container's length
     ids: set[int]
     count: int
-    companion: "weakref.ref[Any]"  # a tensor of the newest. Their filler goes with that.
+    companions: list["weakref.ref[Any]"]  # a tensor of the newest in each list. Their filler goes with the last.
     left: int = 0  # that the script has not put other items in place of
 
 
@@ -150,6 +150,8 @@ def copied(item: Any, depth: int = 4) -> Any:
     if isinstance(item, (tuple, list)):
         parts = [copied(part, depth - 1) for part in item]
         return tuple.__new__(type(item), parts) if isinstance(item, tuple) else parts
+    if type(item) is collections.deque:
+        return collections.deque((copied(part, depth - 1) for part in item), item.maxlen)
     twin = copy.copy(item)
     holder = twin if isinstance(twin, dict) else state.attributes(twin)
     for key, part in list(holder.items()):
@@ -182,7 +184,9 @@ def card_bytes(item: Any) -> int:
 @_spare_keys_apart()
 def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tuple[int, Repeats | None]:
     """Give repeats memory of their own, the oldest first. Return how many there were, and those that are left."""
-    repeats = [(key, item) for key, item in _entries(holder) if id(item) in repeated][len(repeated) :]
+    entries = [(key, item) for key, item in _entries(holder) if id(item) in repeated]
+    originals = {id(item): at for at, (_, item) in reversed(list(enumerate(entries)))}
+    repeats = [entry for at, entry in enumerate(entries) if originals[id(entry[1])] != at]
     if not repeats or next(tensors_of(repeats[-1][1]), None) is None:
         return len(repeats), None
     most_bytes += allocator.level().allocated_bytes
@@ -193,8 +197,9 @@ def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tu
             holder[key] = copied(item)
     left = sum(map(repeated.__contains__, map(id, items_in(holder))))
     left = left if left > len(repeated) else 1
-    companion = weakref.ref(next(tensors_of(holder[repeats[-1][0]])))
-    return len(repeats), Repeats(name, repeated, left, companion, left)
+    newest = {key[0]: key for key, _ in repeats}.values() if isinstance(holder, Shelves) else [repeats[-1][0]]
+    companions = [weakref.ref(each) for key in newest for each in itertools.islice(tensors_of(holder[key]), 1)]
+    return len(repeats), Repeats(name, repeated, left, companions, left)
 
 
 def renew(bank: Any, count: int) -> bool:

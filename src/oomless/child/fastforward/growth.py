@@ -175,13 +175,22 @@ class Fillers:
         devices = allocator.devices()
         if len(devices) > 1:
             devices.sort(key=lambda device: -len(like.keys() & allocator.snapshot(device)[0].keys()))
+        if repeats and (each := round(blocks / repeats.count)):  # a fraction would show as a leak while they leave
+            blocks = each * repeats.count
         filler = _Filler([], blocks, {} if repeats else like, repeats, graphs=graphs)
         sizes = itertools.islice(itertools.cycle(like.values()), min(blocks, most_copies()))
         filler.tensors = filler_tensors(size_bytes, sizes, torch.device("cuda", devices[0]))
         self._fillers.append(filler)
         self._recent_blocks.clear()
-        if repeats and (companion := repeats.companion()) is not None:
-            weakref.finalize(companion, self._outlive_repeats, filler).atexit = False
+        self._await_a_companion(filler)
+
+    def _await_a_companion(self, filler: _Filler) -> bool:
+        """Return whether one is left."""
+        for reference in filler.repeats.companions if filler.repeats else ():
+            if (companion := reference()) is not None:
+                weakref.finalize(companion, self._outlive_repeats, filler).atexit = False
+                return True
+        return False
 
     @contextlib.contextmanager
     def cutting(self) -> Iterator[None]:
@@ -193,6 +202,8 @@ class Fillers:
             self._is_cutting = False
 
     def _outlive_repeats(self, filler: _Filler) -> None:
+        if self._await_a_companion(filler):
+            return
         graphs = None if self._is_cutting else filler.graphs
         if graphs and graphs.witnesses and (anchor := graphs.anchor()) is not None:
             filler.repeats, filler.witnesses = None, graphs.witnesses

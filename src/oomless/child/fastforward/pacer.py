@@ -190,6 +190,8 @@ class Pacer:
         # Lists come first, while the counters in them can still be told from other numbers.
         for name, before in sorted(place.values.items(), key=lambda each: each[0] not in self._recorder.growing):
             reading, after = place.snapshot.readings[name], landing.values[name]
+            if reading.kind is Kind.LENGTH and reading.most is not None and before <= reading.most:
+                after = min(after, reading.most)  # the last step that adds to it may be one that adds several
             if reading.kind is Kind.KEY and id(reading.subject) in resized:
                 continue
             if reading.kind is Kind.LENGTH and name in self._recorder.growing and round(after) != before:
