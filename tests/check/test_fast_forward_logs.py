@@ -113,3 +113,30 @@ def test_crash_on_an_entry_that_a_skip_left_out_is_not_the_scripts(project, endi
             log.execute("insert into losses values (?)", (number,))
     """
     assert project.rehearse(SETUP, script, ending).verdict == verdict
+
+
+def test_file_with_a_line_for_each_epoch_is_read_back_whole(project):
+    script = """
+        with open("log.txt", "w") as log:
+            for epoch in range(20):
+                for _ in range(100_000):
+                    step()
+                print(epoch, file=log)
+        assert open("log.txt").read().split() == [str(epoch) for epoch in range(20)]
+        step(TOO_LONG)
+    """
+    assert project.rehearse(SETUP, script).failure["steps_trained"] == 2_000_000
+
+
+@pytest.mark.slow
+def test_prediction_of_each_row_of_a_long_evaluation_is_found_by_name(project):
+    script = """
+        names, found = [f"{random.getrandbits(64):x}.png" for _ in range(4000)], {}
+        deep = nn.Sequential(*[nn.GELU() for _ in range(100)], model[3])
+        step()
+        with torch.no_grad():
+            for name in names:
+                found[name] = deep(torch.ones(1024, device="cuda"))[0].item()
+        assert len([found[name] for name in names]) == 4000
+    """
+    project.rehearse(SETUP, script).fits()

@@ -161,3 +161,22 @@ def test_guard_names_the_step_in_which_the_long_clip_comes(project):
     step = project.rehearse(script).failure["step"]
     assert step > 5
     assert project.check("--guard", "train.py").notes(f"ran out of memory in step {step},")
+
+
+def test_profiled_steps_are_rehearsed(project):
+    script = """
+        import torch
+        from torch.profiler import ProfilerActivity, profile, schedule
+
+        def show(done):
+            print(done.key_averages().table(sort_by="cuda_time_total"))
+            done.export_chrome_trace("trace.json")
+
+        model, plan = torch.nn.Linear(64, 64).cuda(), schedule(wait=100, warmup=1, active=2, repeat=1)
+        activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
+        with profile(activities=activities, schedule=plan, on_trace_ready=show, profile_memory=True) as profiler:
+            for _ in range(100_000):
+                model(torch.ones(8, 64, device="cuda")).sum().backward()
+                profiler.step()
+    """
+    assert "aten::linear" in project.rehearse(script).fits().log

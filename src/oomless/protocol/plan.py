@@ -12,6 +12,7 @@ from oomless.protocol import variables
 class Plan:
     full: bool = False  # skip nothing
     careful: bool = False  # skip only long stretches
+    runs_all_but_steps: bool = False  # skip training steps, and only very long stretches of other loops
     runs_rises: bool = False  # skip no step after which a size rises
     settings: dict[str, Any] = field(default_factory=dict)  # --set
     is_command: bool = False  # the target is `-- COMMAND`

@@ -21,6 +21,7 @@ from oomless.protocol.plan import PLAN
 # Measured in kernel launches, of which a BERT step has about 900 and a second of rehearsal up to 25,000.
 _WORTH_LAUNCHES = 300  # less is run sooner than it is skipped
 _CAREFUL_LAUNCHES = 300_000  # the same, after a crash that skipping may have caused
+_LAST_TRY_LAUNCHES = 3_000_000  # of an evaluation or of epochs, after a second one
 
 
 @dataclass
@@ -49,6 +50,7 @@ class Notes:
     turn_seconds: float = 0.0
     backwards: int = 0  # the same, skipped ones too
     turn_backwards: int = 0
+    is_of_steps: bool = False  # its turns train, and are no epochs
     passes: range = range(0)  # over datasets, in its latest turn
     heads: int = 0  # of this loop and those within, since its latest
     turn_heads: int = 1
@@ -56,7 +58,10 @@ class Notes:
 
     @property
     def shortest_jump(self) -> int:
-        return math.ceil((_CAREFUL_LAUNCHES if PLAN.careful else _WORTH_LAUNCHES) / max(self.turn_launches, 10))
+        launches = _CAREFUL_LAUNCHES if PLAN.careful else _WORTH_LAUNCHES
+        if PLAN.runs_all_but_steps:
+            launches = _WORTH_LAUNCHES if self.is_of_steps else _LAST_TRY_LAUNCHES
+        return math.ceil(launches / max(self.turn_launches, 10))
 
 
 @dataclass(kw_only=True)

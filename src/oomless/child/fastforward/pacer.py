@@ -109,6 +109,8 @@ class Pacer:
         notes.turn_launches, notes.launches = driver.launches() - notes.launches, driver.launches()
         backwards = timeline.tally.backwards + self._skipped_backwards
         notes.turn_backwards, notes.backwards = backwards - notes.backwards, backwards
+        has_trained = notes.is_of_steps or (loop.turns > 1 and notes.turn_backwards > 0)
+        notes.is_of_steps = has_trained and not loop.is_over_epochs
         notes.turn_seconds = time.process_time() - notes.seconds
         notes.passes = range(notes.passes.stop if loop.turns > 1 else len(loaders.passes), len(loaders.passes))
         lines = () if loop.cursor else tuple((id(f.f_code), f.f_lineno) for f in frames)

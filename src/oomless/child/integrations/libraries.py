@@ -9,6 +9,7 @@ from oomless.child.integrations import (
     extensions,
     lightning_loops,
     missing_weights,
+    profiler,
     quantised,
     triton_kernels,
 )
@@ -16,7 +17,7 @@ from oomless.runtime.hooks.imports import when_imported
 
 
 def install() -> None:
-    for adapter in (compiler, cudnn, experts, extensions):
+    for adapter in (compiler, cudnn, experts, extensions, profiler):
         adapter.install()
     when_imported("bitsandbytes.functional", quantised.install)
     when_imported("diffusers.pipelines.pipeline_utils", diffusion.install)

@@ -25,6 +25,7 @@ class Request:
     ram_bytes: int | None = None
     full: bool = False
     careful: bool = False
+    runs_all_but_steps: bool = False
     runs_rises: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
     python: str = sys.executable

@@ -61,6 +61,11 @@ def attempt(runner: Runner, request: Request, listener: Listener) -> tuple[Repor
         return _again(runner, replace(request, runs_rises=True), listener, why)
     if report.error is None or not report.skipped or report.error.message.startswith(_NEVER_FROM_SKIPPING):
         return _with_longest_fit(runner, request, listener, report, transcript), transcript
+    if request.careful and not request.runs_all_but_steps and report.skipped.keys() & {"epochs", "evaluation batches"}:
+        listener(Activity("Rehearsing again, with each epoch and evaluation"))
+        last = attempt(runner, replace(request, runs_all_but_steps=True), listener)
+        if last[0].verdict is not Verdict.INCONCLUSIVE:
+            return last
     if request.careful:
         return _in_doubt(report), transcript
     # The script may count on every prediction, epoch or checkpoint being there.

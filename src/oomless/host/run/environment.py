@@ -88,6 +88,7 @@ def of_rehearsal(request: Request) -> dict[str, str]:
     plan = Plan(
         full=request.full,
         careful=request.careful,
+        runs_all_but_steps=request.runs_all_but_steps,
         runs_rises=request.runs_rises,
         settings=request.settings,
         is_command=target.kind == "command",
