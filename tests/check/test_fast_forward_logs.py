@@ -140,3 +140,45 @@ def test_prediction_of_each_row_of_a_long_evaluation_is_found_by_name(project):
         assert len([found[name] for name in names]) == 4000
     """
     project.rehearse(SETUP, script).fits()
+
+
+EMBEDDING = """
+    import numpy as np
+    names = [f"{{random.getrandbits(64):x}}" for _ in range({rows})]
+    found, marks, file = {{}}, np.zeros(len(names), bool), open("found.bin", "wb")
+    with torch.no_grad():
+        for at, batch in enumerate(DataLoader(names, 64)):
+            rows = model(ones(len(batch)).cuda()).cpu().numpy()
+            {keep}
+    file.close()
+    corpus = torch.as_tensor({fetch}).cuda()
+    corpus @ corpus.T
+"""
+WAYS_BACK = {
+    "a file": ("rows.tofile(file)", "np.fromfile('found.bin', 'float32').reshape(-1, 32)"),
+    "a dict by name": ("found.update(zip(batch, rows))", "np.stack(list(found.values()))"),
+    "marks in an array": ("marks[at * 64 : at * 64 + 64] = True", "np.ones((len(names), 32), 'float32')[marks]"),
+}
+
+
+@pytest.mark.parametrize(("keep", "fetch"), WAYS_BACK.values(), ids=WAYS_BACK)
+def test_results_that_come_back_to_the_card_have_all_rows(project, keep, fetch):
+    outcome = project.rehearse(SETUP, EMBEDDING.format(rows=16_384, keep=keep, fetch=fetch))
+    assert outcome.failure["requested_bytes"] == 16_384**2 * 4
+
+
+def test_results_of_an_evaluation_that_is_too_long_to_run_are_inconclusive(project):
+    script = """
+        with open("found.bin", "wb") as file, torch.no_grad():
+            for _ in range(5_000_000):
+                model(ones(8).cuda()).cpu().numpy().tofile(file)
+        torch.from_file("found.bin", size=os.path.getsize("found.bin") // 4).view(-1, 32).cuda()
+    """
+    outcome = project.rehearse(SETUP, script)
+    assert outcome.verdict == "inconclusive"
+    assert "batches that were run" in outcome.report["reason"]
+
+
+def test_other_data_after_an_evaluation_brings_no_second_rehearsal(project):
+    script = EMBEDDING.format(rows=16_384, keep="rows.tofile(file)", fetch="np.ones((1001, 32), 'float32')")
+    assert project.rehearse(SETUP, script).fits().report["skipped"]["evaluation batches"] > 200

@@ -39,6 +39,7 @@ class StandIns:
 
 
 stand_ins = StandIns()
+before_each_upload: list[Callable[[Tensor], None]] = []  # given the tensor on the host
 
 
 def _is_count(tensor: Tensor) -> bool:
@@ -75,6 +76,8 @@ def _to_host(original: Kernel, keys: Any, target: Tensor, source: Tensor, non_bl
 
 def _to_card(original: Kernel, keys: Any, target: Tensor, source: Tensor, non_blocking: bool) -> None:
     value = None
+    for hook in before_each_upload if source.is_cpu else ():
+        hook(source)
     if source.is_cuda:
         elements = -1 if shadows.is_spread(source) else shadows.known_elements(source)
         if elements >= 0 and target.numel() <= max(elements, shadows.size_limit(target.dtype)):

@@ -33,6 +33,7 @@ from oomless.child.fastforward.pulls import pulls
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.rises import rises
 from oomless.child.fastforward.scalars import scalars
+from oomless.child.fastforward.shortfalls import shortfalls
 from oomless.child.fastforward.skimming import Skimmer
 from oomless.child.fastforward.state import Kind, Reading
 from oomless.child.fastforward.tables import longest_rows_in_reach, tables
@@ -68,7 +69,12 @@ class Pacer:
 
     def _note_use(self, frame: FrameType, model: Any, inputs: Sequence[Any]) -> None:
         self._skimmer.at_use(frame, inputs)
-        self.loops.note_use(frame, lambda running: self._skimmer.note_real_use(running, frame, inputs))
+
+        def tell(running: list[Loop]) -> None:
+            self._skimmer.note_real_use(running, frame, inputs)
+            shortfalls.note_use(running, inputs)
+
+        self.loops.note_use(frame, tell)
         if tape.turn and model is not None:
             self._recorder.note_model(model)
 
@@ -220,6 +226,8 @@ class Pacer:
         place.notes.lookups.position += landing.iterations
         self._skipped_backwards += round(moved["passes"])
         place.notes.backwards += round(moved["passes"])
+        if not round(moved["passes"]):
+            shortfalls.note_jump(place.loop, landing.iterations)
         _count(landing.iterations, round(moved["updates"]), round(moved["passes"]))
         return float(landing.values[meters["clock"]])
 

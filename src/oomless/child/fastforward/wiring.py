@@ -3,11 +3,13 @@
 import math
 from dataclasses import replace
 
+from oomless.child.device import reads
 from oomless.child.fastforward import containers, extents, growth, sources
 from oomless.child.fastforward.branches import branches
 from oomless.child.fastforward.loaders import Rows, loaders
 from oomless.child.fastforward.pacer import pacer
 from oomless.child.fastforward.rises import rises
+from oomless.child.fastforward.shortfalls import shortfalls
 from oomless.child.process.lifecycle import lifecycle
 from oomless.child.tracking.tracker import timeline
 from oomless.protocol.channel import channel
@@ -37,7 +39,8 @@ def _tell() -> None:
     ]
     # Trainer makes its evaluation set anew for each pass.
     data = list({repr(replace(each, number=0)): each for each in data}.values())
-    channel.emit(Covered(data=data, lines_not_run=branches.never_taken(), has_skipped_rises=rises.were_skipped))
+    lines, is_short = branches.never_taken(), shortfalls.were_found
+    channel.emit(Covered(data=data, lines_not_run=lines, has_skipped_rises=rises.were_skipped, lacks_results=is_short))
 
 
 def _peak_bytes() -> int:
@@ -47,6 +50,7 @@ def _peak_bytes() -> int:
 
 def install() -> None:
     branches.peak_bytes = _peak_bytes
+    reads.before_each_upload.append(shortfalls.note_upload)
     loaders.install()
     pacer.install()
     lifecycle.at_summary.append(_tell)

@@ -55,8 +55,11 @@ def _again(runner: Runner, request: Request, listener: Listener, why: str) -> tu
 def attempt(runner: Runner, request: Request, listener: Listener) -> tuple[Report, Transcript]:
     transcript = runner.rehearse(request, listener)
     report = verdict.judge(request, transcript)
-    has_skipped_rises = any(event.has_skipped_rises for event in transcript.latest(Covered).values())
-    if has_skipped_rises and report.verdict in (Verdict.FITS, Verdict.TIGHT) and not request.runs_rises:
+    covered = transcript.latest(Covered).values() if report.verdict in (Verdict.FITS, Verdict.TIGHT) else ()
+    if any(event.lacks_results for event in covered) and not request.runs_all_but_steps:
+        why = "an evaluation's results came back to the card without those of its skipped batches."
+        return _again(runner, replace(request, runs_all_but_steps=True), listener, why)
+    if any(event.has_skipped_rises for event in covered) and not request.runs_rises:
         why = "a size that rises from step to step did not rise over a skip. A plain number would."
         return _again(runner, replace(request, runs_rises=True), listener, why)
     if report.error is None or not report.skipped or report.error.message.startswith(_NEVER_FROM_SKIPPING):

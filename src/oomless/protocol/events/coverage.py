@@ -25,6 +25,7 @@ class Covered(Event):
     data: list[DataRead]
     lines_not_run: list[SourceLine]
     has_skipped_rises: bool  # of a size that no jump moves
+    lacks_results: bool  # of skipped evaluation batches, in what came back to the card
 
 
 @dataclass
