@@ -554,3 +554,24 @@ def test_full_banks_for_each_class_are_no_leak_whichever_fills_last(project, see
                 banks[label].append(torch.empty(8192, device="cuda"))
     """
     assert 312 < project.rehearse(SETUP, script).fits().peak_bytes >> 20 < 380
+
+
+MARKS = {
+    "labels on the card": ("torch.full((65_536,), -1).cuda()", "marks >= 0"),
+    "flags on the host": ("torch.zeros(65_536, dtype=torch.bool)", "marks"),
+    "rows of NaN": ("numpy.full((65_536, 2), numpy.nan)", "marks[:, 0] > 0"),
+}
+
+
+@pytest.mark.parametrize(("marks", "mask"), MARKS.values(), ids=MARKS)
+def test_marks_of_a_bank_are_set_by_skipped_steps_too(project, marks, mask):
+    script = f"""
+        import numpy
+        bank, marks, at = torch.zeros(65_536, 32).cuda(), {marks}, 0
+        for _ in range(1000):
+            step()
+            marks[at : at + 16] = 1
+            at = (at + 16) % 65_536
+        print("rows", len(bank[{mask}]))
+    """
+    assert "rows 16000" in project.rehearse(SETUP, script).fits().log

@@ -345,3 +345,16 @@ def test_early_stopping_of_a_package_does_not_fire(project, test):
     outcome = project.rehearse(SETUP, script)
     assert outcome.failure["steps_trained"] == 700
     assert outcome.notes("stopping waits for a score")
+
+
+@pytest.mark.parametrize(("order", "verdict"), [("losses", "out_of_memory"), ("torch.arange(5000)", "fits")])
+def test_rows_that_are_picked_by_a_score_may_be_the_longest(project, order, verdict):
+    script = f"""
+        rows, losses = [ones(9000 if at == 4321 else 16) for at in range(5000)], torch.zeros(5000)
+        for at, row in enumerate(rows):
+            losses[at] = model(row.cuda()).mean().item()
+        hardest = {order}.argsort(stable=True)[:64].tolist()
+        for batch in DataLoader(torch.utils.data.Subset(rows, hardest), 32, collate_fn=padded):
+            step(batch)
+    """
+    assert project.rehearse(SETUP, script).verdict == verdict

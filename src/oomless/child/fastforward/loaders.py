@@ -5,6 +5,7 @@ import contextlib
 import copy
 import itertools
 import math
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -25,8 +26,9 @@ from oomless.child.fastforward.streams import Stream
 from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.traced import plain, tape
 from oomless.child.process import representatives
-from oomless.child.script import user_code
+from oomless.child.script import unknown_flow, user_code
 from oomless.child.tracking.tracker import timeline
+from oomless.protocol.channel import channel
 from oomless.protocol.events.memory import RowLengths
 from oomless.protocol.plan import PLAN
 from oomless.runtime.hooks.patching import around, relay
@@ -370,10 +372,22 @@ class Loaders:
         earlier.add(tuple(map(int, subset.indices[:16])))
         if len(earlier) < _FEWEST_SUBSETS:
             return subset
+        return data.Subset(subset.dataset, [*self._longest_stored(subset), *map(int, subset.indices)][: len(subset)])
+
+    def _longest_stored(self, subset: Any) -> list[int]:
+        """Of its whole dataset."""
         whole = self.rows_of(subset.dataset)
         whole.stored = whole.stored or [lengths.stored(subset.dataset)]
-        rows = [*lengths.longest_rows(whole.stored[0]), *map(int, subset.indices)]
-        return data.Subset(subset.dataset, rows[: len(subset)])
+        return lengths.longest_rows(whole.stored[0])
+
+    def _make_subset(self, original: Any, subset: Any, dataset: Any, indices: Any) -> None:
+        """Rows that are picked by a score, as the hardest or the least certain are, may be the longest."""
+        original(subset, dataset, indices)
+        if unknown_flow.is_given_one(sys._getframe(2)) and (longest := self._longest_stored(subset)):
+            rows = list(map(int, indices))
+            if lacking := [row for row in longest if row not in rows]:
+                subset.indices = [*lacking, *rows][: len(rows)]
+                channel.caveat(f"The rows at {user_code.place()} are picked by a score. The longest were among them.")
 
     def needs_another_pass(self, passes: range, repeats: int) -> bool:
         """Before so many repeats of these passes are skipped. Those would draw rows that no pass has come to."""
@@ -395,6 +409,7 @@ class Loaders:
 
     def install(self) -> None:
         workers.install()
+        around(data.Subset, "__init__")(self._make_subset)
 
         @around(dataloader.DataLoader, "__iter__")
         def start(original: Any, loader: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from oomless.child.device import driver
 from oomless.child.fastforward import growth
+from oomless.child.fastforward.blanks import Filling
 from oomless.child.fastforward.holding import Held
 from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.paths import Path, Values
@@ -28,6 +29,7 @@ _LAST_TRY_LAUNCHES = 3_000_000  # of an evaluation or of epochs, after a second 
 class Notes:
     """Of one pass through a loop."""
 
+    filling: Filling
     lookups: Lookups = field(default_factory=Lookups)
     leak: growth.Leak | None = None
     leak_phase: Path | None = None  # it is measured after this path only: gradients outlive a micro-batch too

@@ -12,6 +12,7 @@ from typing import Any
 
 from oomless.child.device import driver, ram
 from oomless.child.fastforward import containers, extents, files, growth, helper_modules, lockstep, steering
+from oomless.child.fastforward.blanks import Filling
 from oomless.child.fastforward.carrying import Carrier
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.contents import contents
@@ -57,6 +58,7 @@ class Pacer:
         self._phases = Phases()
         self._joint: set[Hashable] = set()  # loops in which the ranks have met
         self._items: dict[int, list[list[int]]] = {}  # see `Notes`
+        self._blanks: dict[int, Any] = {}  # see `Filling`
         self._skipped_backwards = 0
         self._has_started = self._has_given_up = False
 
@@ -103,7 +105,7 @@ class Pacer:
         loop, recorder = running[depth], self._recorder
         for at, each in enumerate(running):
             if each.notes is None:
-                each.notes = Notes(items=self._items)
+                each.notes = Notes(Filling(self._blanks), items=self._items)
                 tables.forget_order()
                 if at == 0:
                     weakref.finalize(each, recorder.rest).atexit = False
@@ -134,6 +136,7 @@ class Pacer:
             parts.note(loop.site, notes.lookups.position, arrival.runs[-1], may_be_a_part)
         tables.running = [each.notes.lookups for each in running]
         tables.watch(snapshot, recorder.names, recorder.growing)
+        notes.filling.note(snapshot, notes.lookups.position)
         is_unclear = hidden_counters.is_unclear_in(number)
         may_jump = self._carrier.debt is None and not is_unclear  # a step has to show the peak with what a jump added
         if arrival is not None and is_unclear:
@@ -188,6 +191,7 @@ class Pacer:
         meters = self._recorder.meters
         self._phases.note_jump()
         rises.note_jump(landing.runs)
+        place.notes.filling.fill(place.snapshot, landing.iterations)
         moved = {key: landing.values[name] - place.values[name] for key, name in meters.items()}
         sizes = KeptSizes(place, landing, Listed(place, landing, moved["blocks"]))
         has_resized, followed_bytes = False, ram.followed_bytes

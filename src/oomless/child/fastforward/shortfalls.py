@@ -1,6 +1,6 @@
 """Results of an evaluation that come back to the card without those of its skipped batches.
 
-They may have gone a way that no jump follows: through a file, a set of names or marks in an array. Their count gives
+They may have gone a way that no jump follows: through a file, a dict or a set of names. Their count gives
 them away, since it is that of the rows that were run. The script is then rehearsed again, with its evaluations whole.
 """
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
-from oomless.child.script import syntax, user_code
+from oomless.child.script import reading, syntax, user_code
 
 # These errors are about which statements ran, never about a number.
 _NOT_ABOUT_VALUES = (NameError, AttributeError, TypeError, ImportError, OSError)
@@ -68,6 +68,19 @@ tainted = Tainted()
 def flow(filename: str, names: frozenset[str] = frozenset()) -> Flow:
     """`names` are taken to hold one too."""
     return _flow(filename, tainted.lines.get(filename, frozenset()), names)
+
+
+def is_given_one(frame: FrameType) -> bool:
+    """Return whether the call that this frame is making has an unknown value as its last argument."""
+    if not (tainted.line_count and user_code.is_users(frame)):
+        return False
+    calls = (
+        node
+        for node in reading.running_nodes(frame.f_code, frame.f_lasti, frame.f_lineno)
+        if isinstance(node, ast.Call)
+    )
+    arguments = (each for call in calls for each in [*call.args, *call.keywords][1:][-1:])
+    return any(map(flow(frame.f_code.co_filename).names_one, arguments))
 
 
 def _follows_unseen(error: BaseException) -> bool:
