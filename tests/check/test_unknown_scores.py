@@ -358,3 +358,46 @@ def test_rows_that_are_picked_by_a_score_may_be_the_longest(project, order, verd
             step(batch)
     """
     assert project.rehearse(SETUP, script).verdict == verdict
+
+
+LATE_STEPS = {
+    "a flag with a limit": """
+        done, epoch = False, 0
+        while not done:
+            loss, epoch = model(ones(4).cuda()).mean().item(), epoch + 1
+            step(TOO_LONG if epoch == 90 else 16)
+            done = epoch >= 100 or loss < 0.9
+    """,
+    "a plateau": """
+        best, bad, tokens = 9, 0, 16
+        for epoch in range(100):
+            step(tokens)
+            loss = model(ones(4).cuda()).mean().item()
+            if loss < best:
+                best, bad = loss, 0
+            else:
+                bad += 1
+            if bad == 3:
+                tokens = TOO_LONG
+    """,
+    "a plateau within the test of the score": """
+        best, bad, tokens = 9, 0, 16
+        for epoch in range(100):
+            step(tokens)
+            loss = model(ones(4).cuda()).mean().item()
+            if loss < best:
+                best = loss
+                bad = 0
+            else:
+                bad += 1
+                if bad >= 3:
+                    tokens = TOO_LONG
+                if bad >= 10:
+                    break
+    """,
+}
+
+
+@pytest.mark.parametrize("script", LATE_STEPS.values(), ids=LATE_STEPS)
+def test_step_that_a_score_may_lead_to_is_reached(project, script):
+    assert project.rehearse(SETUP, script).failure

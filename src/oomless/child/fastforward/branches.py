@@ -80,7 +80,7 @@ class Branches:
         """Whole numbers are steered less, since the source may only seem to taint an index or a length."""
         ranking = rankings.of(user_code.trees[filename])[at]
         is_of_floats, self._has_seen_a_float = self._has_seen_a_float or ranking.has_a_float, False
-        if not (is_of_floats or (is_in_training and ranking.may_rank_a_count)):
+        if not (is_of_floats or ranking.purpose is Purpose.LAGS or (is_in_training and ranking.may_rank_a_count)):
             return value
         if not ranking.is_kept:
             return self._steered(filename, at, bool(value), is_of_floats)
@@ -101,11 +101,14 @@ class Branches:
         if purpose in _TAKEN and outcome != first:
             tainted.has_shape |= purpose is Purpose.SELECTS
             _caveat(filename, at[0], _TAKEN[purpose])
-        if purpose is Purpose.CHOOSES:
+        if purpose in (Purpose.CHOOSES, Purpose.LAGS):
             tried = ranking.outcomes if is_of_floats else [first]
             return next((each for each in tried if self._may_need_more(filename, ranking, each)), outcome)
         visits.count += 1
-        return outcome if purpose is Purpose.REPEATS and visits.count > _OPEN_TURNS else first
+        if purpose is Purpose.IMPROVES and visits.count == 2:
+            return first != rankings.leads_to_a_plateau(user_code.trees[filename], ranking)
+        is_over = purpose is Purpose.REPEATS and visits.count > _OPEN_TURNS
+        return outcome if is_over and not rankings.has_a_limit(filename, ranking) else first
 
     def _may_need_more(self, filename: str, ranking: rankings.Ranking, outcome: bool) -> bool:
         """Once is enough for "if this is the best so far". A curriculum goes on for as long as the peak rises."""

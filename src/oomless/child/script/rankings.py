@@ -16,6 +16,7 @@ Comparison = ast.Compare | ast.Call  # such as `is_better(score, best)`
 _Ways = tuple[bool, ...]
 _NO_READ = re.compile("time|monotonic|perf_counter|random")
 _METRIC = re.compile(r"loss|(eval|val|train)_\w+")
+_STOPPING = re.compile("stop|terminat|exit|abort|halt|quit|prune|kill|finish|done", re.IGNORECASE)
 _LEAVES = (ast.Name, ast.Constant, ast.expr_context, ast.arguments)
 _COUNTING = (ast.BinOp, ast.AugAssign)  # with a truth value, as in `stage += score > 0.9`
 _COLLECTING = ("append", "appendleft", "extend", "add", "put")
@@ -26,6 +27,7 @@ class Purpose(enum.Enum):
     SELECTS = enum.auto()  # its one outcome keeps an item
     TRAINS = enum.auto()  # only that one does
     IMPROVES = enum.auto()  # only that one keeps a count of bad turns from rising
+    LAGS = enum.auto()  # that count has reached a number, and the run goes on in another way
     GOES_ON = enum.auto()  # the other ends the run
     REPEATS = enum.auto()  # of a `while`
 
@@ -86,6 +88,16 @@ def _comparisons(test: ast.expr, holds: bool = True) -> Iterator[tuple[Compariso
         yield from _comparisons(test.operand, not holds)
     elif isinstance(test, Comparison) and _has_two_sides(test):
         yield test, holds
+
+
+def _needed(test: ast.expr, holds: bool = True) -> Iterator[ast.Compare]:
+    """Yield the rankings of which each alone can keep the test from holding."""
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == holds:
+        yield from (found for value in test.values for found in _needed(value, holds))
+    elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        yield from _needed(test.operand, not holds)
+    elif syntax.is_ranking(test):
+        yield test
 
 
 def _has_a_target(test: ast.expr) -> bool:
@@ -228,10 +240,33 @@ def _surroundings(tree: ast.Module) -> dict[ast.AST, tuple[ast.AST, ...]]:
 
 
 @functools.cache
+def _bad_turns(tree: ast.Module) -> set[str]:
+    """Return the places that count the turns in which a score has not improved."""
+    tests = (node for node in syntax.nodes_of(tree) if isinstance(node, ast.If))
+    counts = (each for node in tests if _improves([node], node, node.test) for each in ast.walk(node))
+    return {ast.unparse(each.target) for each in counts if isinstance(each, ast.AugAssign)}
+
+
+def _may_stop(body: list[ast.stmt]) -> bool:
+    nodes = [node for each in body for node in ast.walk(each)]
+    is_said = any(_STOPPING.search(str(word)) for each in body for word in syntax.words(each))
+    return is_said or any(isinstance(node, (ast.Break, ast.Return, ast.Raise)) or _is_a_flag(node) for node in nodes)
+
+
+def _plateaus(surroundings: dict[ast.AST, tuple[ast.AST, ...]], tree: ast.Module) -> Iterator[Ranking]:
+    """As in `if bad_epochs == 3: unfreeze()`, which a score that always improves would never bring about."""
+    for node, around in surroundings.items():
+        if isinstance(node, ast.If) and isinstance(test := node.test, ast.Compare) and not _may_stop(node.body):
+            is_reached = isinstance(test.ops[0], (ast.Eq, ast.Gt, ast.GtE)) and not _is_zero(test.comparators[0])
+            if is_reached and ast.unparse(test.left) in _bad_turns(tree):
+                yield Ranking(test, (True,), Purpose.LAGS, surroundings[test], (*around, node), True)
+
+
+@functools.cache
 def of(tree: ast.Module) -> dict[Position, Ranking]:
     """Of several tests that a flag decides, one that allows only one outcome has the say."""
-    found: dict[Position, Ranking] = {}
     surroundings = _surroundings(tree)
+    found: dict[Position, Ranking] = {}
     tests = [(node, *test) for node, around in surroundings.items() for test in _tests(node, around[-1], tree)]
     for node, test, ways, purpose in sorted(tests, key=lambda each: -len(each[2])):
         for comparison, holds in _comparisons(test) if ways else ():
@@ -239,7 +274,9 @@ def of(tree: ast.Module) -> dict[Position, Ranking]:
                 outcomes, tested = tuple(way == holds for way in ways), (*surroundings[node], node)
                 ranking = Ranking(comparison, outcomes, purpose, surroundings[comparison], tested, holds)
                 found[comparison.lineno, comparison.col_offset] = ranking
-    return found
+    return found | {
+        (each.comparison.lineno, each.comparison.col_offset): each for each in _plateaus(surroundings, tree)
+    }
 
 
 def _given_unknown_values(function: ast.FunctionDef, is_method: bool, names: frozenset[str]) -> set[str]:
@@ -272,8 +309,25 @@ def _local_names(filename: str, ranking: Ranking) -> frozenset[str]:
     return frozenset(names)
 
 
+def leads_to_a_plateau(tree: ast.Module, ranking: Ranking) -> bool:
+    """Return whether a test of the count of bad turns stands in one of its branches."""
+    plateaus = (each for each in of(tree).values() if each.purpose is Purpose.LAGS)
+    return any(ranking.test[-1] in each.test for each in plateaus)
+
+
+def has_a_limit(filename: str, ranking: Ranking) -> bool:
+    """Of a `while` that is in no other loop, as with `done = epoch >= 100 or loss < 0.1`."""
+    *around, loop = ranking.test
+    if not isinstance(loop, ast.While) or any(isinstance(each, syntax.Loop) for each in around):
+        return False
+    limits = _needed(flags.spelt_out(loop.test, user_code.trees[filename]))
+    return any(each is not ranking.comparison and not unknown_flow.flow(filename).names_one(each) for each in limits)
+
+
 def is_unknown(filename: str, ranking: Ranking, is_of_floats: bool) -> bool:
     flow = unknown_flow.flow(filename, _local_names(filename, ranking) if is_of_floats else frozenset())
+    if ranking.purpose is Purpose.LAGS:
+        return flow.steers(ranking.comparison)
     calls = (ast.unparse(node.func) for node in ast.walk(ranking.comparison) if isinstance(node, ast.Call))
     may_read = not all(map(_NO_READ.search, calls))  # or else another part of its line has
     return flow.reaches(ranking.comparison) if may_read else flow.names_one(ranking.comparison)

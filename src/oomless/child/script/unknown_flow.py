@@ -189,6 +189,9 @@ def _computed_by(statement: ast.AST, found: Flow, tree: ast.Module) -> set[str]:
     call = getattr(statement, "value", None)
     if call is None or isinstance(call, ast.Constant) or not found.reaches(call):
         return set()
+    if isinstance(call, ast.Tuple) and len(pairs := list(syntax.flows(statement))) == len(call.elts):
+        given = (ast.Assign([target], value) for target, value in pairs if found.gives_one(value))
+        return set[str]().union(*map(_written, given))
     functions = syntax.functions(tree).get(syntax.called_name(call) or "", [])
     if not isinstance(statement, ast.Assign) or len(functions) != 1 or found.names_one(call.func):
         return _written(statement)
