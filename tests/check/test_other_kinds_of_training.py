@@ -180,3 +180,23 @@ def test_profiled_steps_are_rehearsed(project):
                 profiler.step()
     """
     assert "aten::linear" in project.rehearse(script).fits().log
+
+
+def test_gradients_for_each_row_by_torch_func_are_rehearsed(project):
+    script = """
+        import torch
+        from torch.func import functional_call, grad, vmap
+
+        model = torch.nn.Linear(1024, 1024, bias=False).cuda()
+        gradients = grad(lambda weights, row: functional_call(model, weights, row).square().sum())
+
+        def adapted(row):
+            weights = dict(model.named_parameters())
+            for _ in range(8):
+                weights = {name: weights[name] - each.detach() for name, each in gradients(weights, row).items()}
+            return weights["weight"].sum()
+
+        for at in range(1000):
+            vmap(adapted)(torch.ones(300 if at == 700 else 4, 1024, device="cuda")).sum().backward()
+    """
+    assert project.rehearse(script).failure["requested_bytes"] == 1200 << 20

@@ -195,3 +195,13 @@ def test_mask_of_the_best_few_selects_so_many(project):
         assert len(scores[scattered]) == len(scores[put]) == 20
     """
     project.rehearse(SETUP, script).fits()
+
+
+def test_empty_tensor_that_a_permutation_fills_is_known(project):
+    script = """
+        order, places = torch.tensor([2, 0, 3, 1]).cuda(), torch.arange(4).cuda()
+        scattered, put = torch.empty_like(order).scatter_(0, order, places), torch.empty_like(order)
+        put[order] = places
+        assert scattered.tolist() == put.tolist() == [1, 3, 0, 2]
+    """
+    project.rehearse(SETUP, script).fits()

@@ -12,6 +12,10 @@ from torch.utils.checkpoint import checkpoint
 def huge(x):
     return x + torch.empty(2 << 30, dtype=torch.uint8, device="cuda")[0]
 
+class Metric(nn.Module):
+    def forward(self, scores):
+        self.sign = 1 if scores.mean() > 0 else -1
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -39,6 +43,10 @@ GUARDED = {
     "a clamp": "if x.abs().max() > 1e4:\n    x = x / 10\nreturn WORK(x)",
     "a count for a log": "self.right = (scores.argmax(1) == 0).sum().item()\nreturn WORK(x)",
     "a count of codes": "assert len(torch.bincount(scores.argmax(1))) == 4\nreturn WORK(x)",
+    "a decomposition": "self.factor = torch.linalg.cholesky(scores.T @ scores)\nreturn WORK(x)",
+    "lengths to pack by": "rnn = nn.utils.rnn\n"
+    "rnn.pad_packed_sequence(rnn.pack_padded_sequence(x, (x > 0).sum(1).cpu(), True, False))\nreturn WORK(x)",
+    "a metric within": "Metric()(scores)\nreturn WORK(x)",
     "a path read back": "best = scores.argmax(1)\nself.path = best[best[0].item()].item()\nreturn WORK(x)",
 }
 CHOICES = {

@@ -63,6 +63,13 @@ class _Budget:
 _budget = _Budget(total_bytes=1 << 30, free_below_bytes=1 << 18)
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """Within `torch.func.grad` or `vmap`, a tensor has no storage but wraps one that has."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def size_limit(dtype: torch.dtype) -> int:
     """The most elements that a tensor can have and still carry its values."""
     return SMALL_FLOATS if dtype.is_floating_point else 0 if dtype.is_complex else SMALL_INTEGERS

@@ -20,6 +20,7 @@ from oomless.child.device import (
     kernels,
     lbfgs,
     lookalikes,
+    permutations,
     ranges,
     reads,
     shadows,
@@ -275,12 +276,14 @@ def install() -> None:
     @around(torch.autograd, "_make_grads")
     def seed_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
         seeds = original(*args, **kwargs)
-        shadows.forget_all(seeds)  # no gradient is worth computing
+        shadows.forget_all(
+            [shadows.unwrapped(seed) for seed in seeds if isinstance(seed, Tensor)]
+        )  # no gradient is worth computing
         return seeds
 
     reads.install()
     assumptions.install()
     bounds.install()
-    for part in (draws, lbfgs, lookalikes, solvers):
+    for part in (draws, lbfgs, lookalikes, permutations, solvers):
         part.install()
     graphs.install()

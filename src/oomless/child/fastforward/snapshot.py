@@ -177,7 +177,11 @@ class Snapshot:
 
     def _array(self, name: int, array: Any, place: Place | None, depth: int) -> None:
         is_tensor = type(array) is torch.Tensor
-        if array.is_nested if is_tensor else issubclass(type(array), torch.Tensor):
+        if (
+            (array.is_nested or shadows.unwrapped(array) is not array)
+            if is_tensor
+            else issubclass(type(array), torch.Tensor)
+        ):
             return
         for axis, size in enumerate(shape := array.shape):
             self.readings[self._names.of(name, axis)] = Reading(Kind.AXIS, size, place, array, axis)

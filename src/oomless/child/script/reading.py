@@ -1,6 +1,7 @@
 """The code that is reading a tensor's value: its frame, its source and the expression that is being evaluated."""
 
 import ast
+import builtins
 import dis
 import functools
 import itertools
@@ -55,3 +56,11 @@ def is_within_a_call(frame: FrameType) -> bool:
         return False
     called = map(syntax.called_name, running_nodes(frame.f_code, frame.f_lasti, frame.f_lineno))
     return {"item", "bool", "int", "float", "tolist", "cpu", "to", "is_nonzero"}.isdisjoint(called)
+
+
+def is_a_check(frame: FrameType) -> bool:
+    """Return whether such a function returns no truth value, as `cholesky` only makes sure that it has succeeded."""
+    called = set(map(syntax.called_name, running_nodes(frame.f_code, frame.f_lasti, frame.f_lineno)))
+    return is_within_a_call(frame) and called.isdisjoint(
+        {"allclose", "equal", "index", "count", "sort", *dir(builtins)}
+    )

@@ -14,7 +14,7 @@ from oomless.child.script.sizes import Trend
 from oomless.child.script.truth_tests import Purpose
 from oomless.child.script.unknown_flow import tainted
 from oomless.child.tracking.allocator import Allocator
-from oomless.child.tracking.modules import ModuleCalls
+from oomless.child.tracking.modules import ModuleCalls, has_weights
 from oomless.child.tracking.timeline import Timeline
 from oomless.common.units import MIB
 from oomless.protocol.channel import channel
@@ -40,7 +40,9 @@ def _may_steer_a_model(tensor: Tensor, reader: FrameType) -> bool:
         return not tensor.is_floating_point() and _bounds(tensor) is None
     if tensor.is_floating_point():
         return any(map(truth_tests.runs_a_layer, sizes.set_by_this_read().choices))
-    return tensor.numel() > 1 or reading.is_core_library(reader) or bool(sizes.set_by_this_read().choices)
+    bounds = shadows.range_of(tensor)
+    is_followed = tensor.numel() == 1 or (bounds is not None and bounds.is_count and tensor.dtype is not torch.bool)
+    return not is_followed or reading.is_core_library(reader) or bool(sizes.set_by_this_read().choices)
 
 
 class Guesses:
@@ -70,11 +72,15 @@ class Guesses:
             return reads.usual_stand_in(tensor)
         self._launches_at_last_read = driver.launches()
         tainted.note_read(reader, is_integer=not is_truth and not tensor.is_floating_point())
-        is_in_a_model, site = self._modules.is_in_a_model, (reader.f_code, reader.f_lineno)
+        # A module without weights, such as a loss or a metric, runs no layer. The source shows what it does.
+        around = self._modules.running if reading.is_core_library(reader) else self._modules.running[-1:]
+        is_in_a_model, site = any(map(has_weights, around)), (reader.f_code, reader.f_lineno)
         if not is_truth:
             if is_in_a_model and _may_steer_a_model(tensor, reader):
                 self._doubt("reads a count or an index" if _is_whole(tensor) else "tests a value")
             return self._number(tensor)
+        if (is_in_a_model or site in self._models_tests) and reading.is_a_check(reader):
+            return asks == "all"
         if is_in_a_model or site in self._models_tests:
             self._models_tests.add(site)
             return self._truth_in_a_model(None if reading.is_core_library(reader) else test, asks == "any")

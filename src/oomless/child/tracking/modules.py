@@ -28,7 +28,7 @@ _FEWEST_WORDS = 4000  # in a vocabulary
 _FEWEST_KEYS = 16  # in a row of attention scores
 
 
-def _has_weights(model: Any) -> bool:
+def has_weights(model: Any) -> bool:
     return next(model.parameters(), None) is not None
 
 
@@ -71,11 +71,6 @@ class ModuleCalls:
         self._trained: set[int] = set()  # models that have run with gradients on
         self._vocabularies: set[int] = set()
 
-    @property
-    def is_in_a_model(self) -> bool:
-        """A module without weights, such as a loss or a metric, is like any function."""
-        return any(map(_has_weights, self.running))
-
     def _guess_phase(self, model: Any) -> str:
         for frame in user_code.frames():
             filename = frame.f_code.co_filename
@@ -98,7 +93,7 @@ class ModuleCalls:
     def _begin(self, model: Any, inputs: list[Tensor], first: Any) -> None:
         phase = self.declared_phase or self._guess_phase(model)
         self._timeline.settle()
-        if not _has_weights(model):  # a loss function, say: part of the step that is under way
+        if not has_weights(model):  # a loss function, say: part of the step that is under way
             return
         # Several calls in one training step, as of a teacher and its student, are counted together.
         if phase != "forward" or self._step_in_batch != (phase, self._timeline.position.batch):
@@ -177,7 +172,7 @@ class ModuleCalls:
                 inputs = list(tensors_in([args, kwargs], 3))
                 if not inputs and not getattr(next(module.parameters(), None), "is_cuda", False):
                     return original(module, *args, **kwargs)
-                if _has_weights(module):
+                if has_weights(module):
                     self.note_use(module, inputs)
                 self._begin(module, inputs, args[0] if args else None)
                 del inputs

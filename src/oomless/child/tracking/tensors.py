@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oomless.child.device.shadows import unwrapped
+
 
 def stored_in(value: Any) -> Iterator[Any]:
     """What a container stores. None of its own code is run: a lazy mapping or a proxy may do anything when asked."""
@@ -31,7 +33,7 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
     """The tensors on the card in a value and its plain containers."""
     if issubclass(type(value), Tensor):
         if value.is_cuda and value.layout is torch.strided:
-            yield value
+            yield unwrapped(value)
     elif depth and not _is_flat(value):
         for item in stored_in(value):
             yield from tensors_in(item, depth - 1)
