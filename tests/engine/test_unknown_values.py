@@ -41,8 +41,12 @@ def test_bound_that_was_taken_is_stated(project):
         "class Cropper:\n    def learn(self):\n        self.n = int(scores.sum().long())\n"
         "    def run(self):\n        model(batch[:, : self.n])\nc = Cropper()\nc.learn()\nc.run()",
         "scores[0].repeat_interleave(scores[0, :, 0].long(), dim=0)",
+        "scores.repeat(int(scores.mean().item() * 10), 1, 1) * 2",
+        "F.pad(scores, (0, int(scores.mean().item() * 10)))",
+        "scores.topk(int(scores.mean().item() * 10))[0] * 2",
+        "torch.cat([scores] * int(scores.mean().item() * 10))",
     ],
-    ids=["from a float", "through an attribute", "repeats"],
+    ids=["from a float", "through an attribute", "repeats", "copies", "padding", "the best few", "a list"],
 )
 def test_size_from_a_value_without_a_bound_is_inconclusive(project, code):
     outcome = project.rehearse(SETUP, code)

@@ -47,6 +47,9 @@ GUARDED = {
     "lengths to pack by": "rnn = nn.utils.rnn\n"
     "rnn.pad_packed_sequence(rnn.pack_padded_sequence(x, (x > 0).sum(1).cpu(), True, False))\nreturn WORK(x)",
     "a metric within": "Metric()(scores)\nreturn WORK(x)",
+    "a list of tags": "self.tags = [[tag] for tag in scores.argmax(1).tolist()]\nreturn WORK(x)",
+    "a token that ends decoding": "for at in range(5):\n    if x[:, 0].argmax().item() == 1:\n        break\n"
+    "    x = WORK(x) if at == 4 else x\nreturn x",
     "a path read back": "best = scores.argmax(1)\nself.path = best[best[0].item()].item()\nreturn WORK(x)",
 }
 CHOICES = {
@@ -55,6 +58,8 @@ CHOICES = {
     "a layer by an index": "layer = self.layers[scores[0, :3].argmax().item()]\nreturn layer(x)",
     "a test of a count": "few = mask.sum().item() < 5\nreturn huge(x) if few else x",
     "a test of a float": "if scores.mean().item() > 0.7:\n    x = huge(x)\nreturn x",
+    "rows by class": "groups = [[0] for _ in range(4)]\nfor at, kind in enumerate(scores.argmax(1).tolist()):\n"
+    "    groups[kind].append(at)\nreturn x[groups[0]]",
     "a list of classes": "return x[list(set(scores.argmax(1).tolist()))]",
 }
 

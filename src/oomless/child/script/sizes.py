@@ -3,6 +3,7 @@
 import ast
 import enum
 import functools
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -20,6 +21,11 @@ _ABOUT_SHAPE = frozenset({"shape", "size", "len", "numel", "dim", "ndim", "dtype
 # PyTorch's schemas mark a size as SymInt. These have no such mark, and all their arguments but a tensor are sizes.
 _SIZED_BY_ALL = frozenset({"range", "arange", "linspace", "tril_indices", "triu_indices"})
 _SIZED_BY_REST = frozenset({"one_hot", "interpolate", "chunk", "unfold"})
+# Their result has a size, or counts, by which of the numbers are alike.
+_GROUPING = frozenset({"set", "unique", "Counter", "bincount", "groupby", "nonzero", "where", "fromkeys", "setdefault"})
+_COLLECTING = frozenset({"append", "extend", "add"})
+# These have the mark, and are no sizes.
+_PLACES = frozenset({"index", "start", "low", "high", "shifts", "diagonal", "padding_idx", "ignore_index"})
 _LENGTH_KEYWORDS = frozenset({"max_length", "max_new_tokens", "batch_size"})
 
 
@@ -45,6 +51,7 @@ class Sizes:
     trend: Trend = Trend.NONE
     lines: set[tuple[str, int]] = field(default_factory=set)  # that work on a tensor of such a size
     choices: set[ast.AST] = field(default_factory=set)  # the tests that it steers, and calls of what it picks
+    is_grouped: bool = False  # equal numbers are put together or counted
 
 
 @dataclass
@@ -63,16 +70,18 @@ def _union(trends: Iterable[Trend]) -> Trend:
 def _size_parameters(name: str) -> tuple[frozenset[int], frozenset[str]]:
     """Return the positions, counted after the tensor, and the names of the sizes that an op of this name takes."""
     positions, names = set(), set()
-    for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}"):
+    for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}") if name != "kthvalue" else ():
         for at, parameter in enumerate(a for a in schema.arguments if a.name not in ("self", "input")):
-            if "SymInt" in (kind := str(parameter.real_type)) or ("List[int]" in kind and "size" in parameter.name):
+            kind = str(parameter.real_type)  # which calls a SymInt an int
+            is_marked = re.search(rf"SymInt\S* {parameter.name}\b", str(schema)) and parameter.name not in _PLACES
+            if is_marked or ("List[int]" in kind and "size" in parameter.name):
                 names.add(parameter.name)
                 positions |= set(range(8)) if at == 0 and "List" in kind and "full" not in name else {at}
     return frozenset(positions), frozenset(names)
 
 
 def _size_arguments(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
-    """Yield each expression that gives this subscript or call a size, and whether the size grows with it."""
+    """Yield each expression that gives this subscript, list or call a size, and whether the size grows with it."""
     if isinstance(node, ast.Subscript):
         for part in node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]:
             if not isinstance(part, ast.Slice):
@@ -81,6 +90,8 @@ def _size_arguments(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
             if low and isinstance(high, ast.BinOp) and ast.dump(high.left) == ast.dump(low):  # x[at : at + length]
                 low, high = None, high.right
             yield from ((bound, grows) for bound, grows in ((low, False), (high, True), (part.step, False)) if bound)
+    elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List):
+        yield node.right, True
     elif isinstance(node, ast.Call) and (name := syntax.called_name(node)):
         positions, keywords = _size_parameters(name)
         owner = ast.unparse(node.func.value) if isinstance(node.func, ast.Attribute) else "torch"
@@ -92,6 +103,16 @@ def _size_arguments(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
             if is_all_sizes or at in positions:
                 yield argument, True
         yield from ((k.value, True) for k in node.keywords if k.arg in keywords or k.arg in _LENGTH_KEYWORDS)
+
+
+def _grouped_by(node: ast.AST) -> list[ast.expr]:
+    """As in `set(classes)`, `rows[kind].append(row)` or `counts[kind] += 1`."""
+    if isinstance(node, ast.Call) and syntax.called_name(node) in _GROUPING:
+        return node.args
+    group = node.target if isinstance(node, ast.AugAssign) else None
+    if isinstance(node, ast.Call) and syntax.called_name(node) in _COLLECTING:
+        group = getattr(node.func, "value", None)
+    return [group.slice] if isinstance(group, ast.Subscript) else []
 
 
 @functools.cache
@@ -201,6 +222,7 @@ class _Trace:
         for node in _own_nodes(scope):
             self.sizes.trend |= self.size_trend(node, names)
             self.sizes.choices.update([node] * self.is_a_choice(node, names))
+            self.sizes.is_grouped |= any(self.trend(each, names) for each in _grouped_by(node))
             if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
                 self._follow_with(filename, node, names, (set(names.numbers) | names.sized) - _bound_in(node))
             elif isinstance(node, ast.stmt):

@@ -70,6 +70,13 @@ def runs_a_layer(node: ast.AST) -> bool:
     return any(_may_be_a_layer(call.func) for call in calls)
 
 
+def are_ends_of_sequences(choices: set[ast.AST]) -> bool:
+    """As in `if token == eos: break`."""
+    exits = [each for each in choices if isinstance(each, ast.If) and syntax.leaves(each.body) and not each.orelse]
+    tests = [each.test for each in exits if isinstance(getattr(each.test, "ops", [None])[0], (ast.Eq, ast.In))]
+    return len(exits) == len(tests) > 0 and choices <= {*exits, *tests} and not any(map(runs_a_layer, exits))
+
+
 def _may_resize(statement: _Tester) -> bool:
     values = (value for node in ast.walk(statement) for _, value in syntax.flows(node))
     return runs_a_layer(statement) or any(isinstance(value, ast.Subscript) for value in values)

@@ -22,6 +22,7 @@ from oomless.protocol.channel import channel
 _OPEN_TURNS = 3  # of a `while` loop that only an unknown value ends
 _MOST_TURNS = 100_000  # of one that has another condition too
 _MORE_WORK = 1.02
+_FEWEST_TOKENS = 16
 
 
 def _is_whole(tensor: Tensor) -> bool:
@@ -40,9 +41,19 @@ def _may_steer_a_model(tensor: Tensor, reader: FrameType) -> bool:
         return not tensor.is_floating_point() and _bounds(tensor) is None
     if tensor.is_floating_point():
         return any(map(truth_tests.runs_a_layer, sizes.set_by_this_read().choices))
-    bounds = shadows.range_of(tensor)
-    is_followed = tensor.numel() == 1 or (bounds is not None and bounds.is_count and tensor.dtype is not torch.bool)
-    return not is_followed or reading.is_core_library(reader) or bool(sizes.set_by_this_read().choices)
+    if tensor.dtype is torch.bool or reading.is_core_library(reader):
+        return True
+    found = sizes.set_by_this_read()
+    return (found.is_grouped and tensor.numel() > 1) or (bool(found.choices) and _ordinary_token(tensor) is None)
+
+
+def _ordinary_token(tensor: Tensor) -> int | None:
+    """Return one that ends no sequence, if that is all it is tested for. Special ones come first or last."""
+    bounds = ranges.of(tensor)
+    if bounds is None or bounds.is_count or bounds.high - bounds.low < _FEWEST_TOKENS:
+        return None
+    is_tested = truth_tests.are_ends_of_sequences(sizes.set_by_this_read().choices)
+    return (bounds.low + bounds.high) // 2 if is_tested else None
 
 
 class Guesses:
@@ -143,7 +154,7 @@ class Guesses:
             return reads.usual_stand_in(tensor) if bounds is None else bounds.high
         found = sizes.set_by_this_read()
         if not found.trend:
-            return reads.usual_stand_in(tensor)
+            return (found.choices and _ordinary_token(tensor)) or reads.usual_stand_in(tensor)
         bound = None
         if bounds is not None and found.trend is not Trend.EITHER:
             # Not 0, with which `x[:-n]` would be empty.
