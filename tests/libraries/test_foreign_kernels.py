@@ -6,12 +6,13 @@ from oomless.child.integrations.triton_kernels import written_names
 def test_quantised_layers_and_optimizers_take_their_true_sizes(project):
     outcome = project.rehearse(
         """
-        import bitsandbytes as bnb, torch
+        import bitsandbytes as bnb, gc, torch
         from torch import nn
 
         WEIGHTS = 2048 * 2048
 
         def bytes_for_each_weight(make):
+            gc.collect()
             before = torch.cuda.memory_allocated()
             kept = make()
             return round((torch.cuda.memory_allocated() - before) / WEIGHTS, 1), kept

@@ -66,7 +66,7 @@ def main() -> None:
     status = _exit_status(kind, sys.argv[0])
     if forking.is_the_scripts_process() and not status:
         threading._shutdown()  # type: ignore[attr-defined]  # the script's work may go on in threads
-    for finalizer, entry in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+    for finalizer, entry in weakref.finalize._registry.copy().items():  # type: ignore[attr-defined]
         if getattr(entry.func, "__module__", None) == "torch.library":  # it would unregister each op, one by one
             finalizer.atexit = False
     atexit._run_exitfuncs()

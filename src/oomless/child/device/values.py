@@ -276,9 +276,8 @@ def install() -> None:
     @around(torch.autograd, "_make_grads")
     def seed_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
         seeds = original(*args, **kwargs)
-        shadows.forget_all(
-            [shadows.unwrapped(seed) for seed in seeds if isinstance(seed, Tensor)]
-        )  # no gradient is worth computing
+        # No gradient is worth computing.
+        shadows.forget_all([shadows.unwrapped(seed) for seed in seeds if isinstance(seed, Tensor)])
         return seeds
 
     reads.install()

@@ -4,6 +4,7 @@ A jump fills as many more rows as its steps would, with copies of those that rea
 """
 
 import sys
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,7 +53,8 @@ class Filling:
 
     blanks: dict[int, Any]  # by the array's variable, as any loop has found them
     _counts: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # the same: positions, and rows written
-    _idle: set[int] = field(default_factory=set)  # that a turn has not added to
+    _arrays: dict[int, "weakref.ref[Any]"] = field(default_factory=dict)  # the same, as at the first head
+    _idle: set[int] = field(default_factory=set)  # that a turn has not added to, or has replaced as it does a batch
 
     def note(self, snapshot: Snapshot, position: int) -> None:
         for name, reading in snapshot.readings.items():
@@ -62,7 +64,8 @@ class Filling:
                 self.blanks[name] = blank
             count = int(_differs(values, self.blanks[name]).sum()) if name in self.blanks else 0
             counts = self._counts.setdefault(name, [])
-            if counts and count <= counts[-1][1]:
+            is_replaced = self._arrays.setdefault(name, weakref.ref(reading.subject))() is not reading.subject
+            if is_replaced or (counts and count <= counts[-1][1]):
                 self._idle.add(name)
             counts.append((position, count))
 

@@ -384,7 +384,7 @@ class Loaders:
         """Rows that are picked by a score, as the hardest or the least certain are, may be the longest."""
         original(subset, dataset, indices)
         if unknown_flow.is_given_one(sys._getframe(2)) and (longest := self._longest_stored(subset)):
-            rows = list(map(int, indices))
+            rows = indices.tolist() if hasattr(indices, "tolist") else list(indices)
             if lacking := [row for row in longest if row not in rows]:
                 subset.indices = [*lacking, *rows][: len(rows)]
                 channel.caveat(f"The rows at {user_code.place()} are picked by a score. The longest were among them.")

@@ -177,11 +177,8 @@ class Snapshot:
 
     def _array(self, name: int, array: Any, place: Place | None, depth: int) -> None:
         is_tensor = type(array) is torch.Tensor
-        if (
-            (array.is_nested or shadows.unwrapped(array) is not array)
-            if is_tensor
-            else issubclass(type(array), torch.Tensor)
-        ):
+        is_plain = is_tensor and not array.is_nested and shadows.unwrapped(array) is array
+        if issubclass(type(array), torch.Tensor) and not is_plain:
             return
         for axis, size in enumerate(shape := array.shape):
             self.readings[self._names.of(name, axis)] = Reading(Kind.AXIS, size, place, array, axis)

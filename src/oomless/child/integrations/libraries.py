@@ -9,7 +9,6 @@ from oomless.child.integrations import (
     extensions,
     lightning_loops,
     missing_weights,
-    profiler,
     quantised,
     triton_kernels,
 )
@@ -17,7 +16,7 @@ from oomless.runtime.hooks.imports import when_imported
 
 
 def install() -> None:
-    for adapter in (compiler, cudnn, experts, extensions, profiler):
+    for adapter in (compiler, cudnn, experts, extensions):
         adapter.install()
     when_imported("bitsandbytes.functional", quantised.install)
     when_imported("diffusers.pipelines.pipeline_utils", diffusion.install)

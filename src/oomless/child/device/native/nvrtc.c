@@ -5,11 +5,12 @@
 
 #include "virtual_gpu.h"
 
-// The way into the driver's private calls. NVRTC only looks for a cache there, and does without. Any other caller
-// carries a CUDA runtime of its own, and would allocate unseen.
+// The way into the driver's private calls. NVRTC only looks for a cache there, and does without. So does the profiler,
+// without CUPTI. Any other caller carries a CUDA runtime of its own, and would allocate unseen.
 int cuGetExportTable(const void **table, const void *id) {
   Dl_info caller;
-  if (!dladdr(__builtin_return_address(0), &caller) || !strstr(caller.dli_fname, "libnvrtc"))
+  const char *library = dladdr(__builtin_return_address(0), &caller) ? caller.dli_fname : "";
+  if (!strstr(library, "libnvrtc") && !strstr(library, "libcupti"))
     report_unmodelled("cuGetExportTable (a library with a CUDA runtime of its own, such as CuPy, JAX or ONNX Runtime)");
   return 801;
 }

@@ -82,6 +82,8 @@ def batch_is_unusually_long(run: Measured) -> Clue | None:
     rows, length, earlier = run.facts.rows, run.facts.input_length, run.facts.earlier_lengths
     if rows is not None and rows.longest == length:
         usual, row = rows.usual, f", from row {rows.longest_row:,} of the data,"
+    elif run.phase is Phase.GENERATE:  # its mask grows with each token
+        return None
     else:
         usual, row = round(statistics.median(earlier)) if earlier else length, ""
     if not usual or length < 1.5 * usual or run.share(_step_bytes(run)) < 0.2:
