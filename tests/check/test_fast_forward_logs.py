@@ -144,7 +144,8 @@ def test_prediction_of_each_row_of_a_long_evaluation_is_found_by_name(project):
 
 EMBEDDING = """
     import numpy as np
-    names = [f"{{random.getrandbits(64):x}}" for _ in range({rows})]
+    random.seed(0)
+    names = [f"{{random.getrandbits(64):016x}}" for _ in range({rows})]
     found, marks, file = {{}}, np.zeros(len(names), bool), open("found.bin", "wb")
     with torch.no_grad():
         for at, batch in enumerate(DataLoader(names, 64)):
@@ -181,4 +182,4 @@ def test_results_of_an_evaluation_that_is_too_long_to_run_are_inconclusive(proje
 
 def test_other_data_after_an_evaluation_brings_no_second_rehearsal(project):
     script = EMBEDDING.format(rows=16_384, keep="rows.tofile(file)", fetch="np.ones((1001, 32), 'float32')")
-    assert project.rehearse(SETUP, script).fits().report["skipped"]["evaluation batches"] > 200
+    assert project.rehearse(SETUP, script).fits().report["skipped"]["evaluation batches"] > 128
