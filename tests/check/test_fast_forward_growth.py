@@ -517,7 +517,9 @@ def test_tuple_is_a_bank_like_a_list(project, keep, mib):
             step()
             {keep}
     """
-    assert mib <= project.rehearse(SETUP, script).fits().peak_bytes >> 20 <= mib * 1.1
+    outcome = project.rehearse(SETUP, script).fits()
+    assert mib <= outcome.peak_bytes >> 20 <= mib * 1.1
+    assert outcome.report["steps_run"] < 300
 
 
 def test_hook_that_each_step_adds_again_is_carried(project):

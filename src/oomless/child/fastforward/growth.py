@@ -124,6 +124,13 @@ class _Filler:
     share: float = 1.0  # of the bytes that it had at first
     graphs: Graphs | None = None
 
+    @property
+    def blocks_left(self) -> int:
+        if (repeats := self.repeats) is None:
+            return round(self.blocks * self.share)
+        each = round(self.blocks / repeats.count) or self.blocks / repeats.count  # a fraction would show as a leak
+        return max(round(self.blocks - each * (repeats.count - repeats.left)), 0)
+
     def is_more_than(self, share: float) -> bool:
         return bool(self.tensors) and share < self.share * _LEAST_SHRINKING
 
@@ -158,8 +165,7 @@ class Fillers:
                     # Those that have left the container may stand in another.
                     items = {id(item): item for item in items_in(readings[name].container) if id(item) in repeats.ids}
                     filler.shrink_to(sum(map(sys.getrefcount, items.values())) / repeats.count)
-        shares = [each.repeats.left / each.repeats.count if each.repeats else each.share for each in fillers]
-        return sum(round(each.blocks * share) - len(each.tensors) for each, share in zip(fillers, shares, strict=True))
+        return sum(each.blocks_left - len(each.tensors) for each in fillers)
 
     def release(self, blocks: float) -> None:
         """A jump has passed the emptying of a bank whose items were not found, and lands with so many fewer."""
@@ -175,8 +181,6 @@ class Fillers:
         devices = allocator.devices()
         if len(devices) > 1:
             devices.sort(key=lambda device: -len(like.keys() & allocator.snapshot(device)[0].keys()))
-        if repeats and (each := round(blocks / repeats.count)):  # a fraction would show as a leak while they leave
-            blocks = each * repeats.count
         filler = _Filler([], blocks, {} if repeats else like, repeats, graphs=graphs)
         sizes = itertools.islice(itertools.cycle(like.values()), min(blocks, most_copies()))
         filler.tensors = filler_tensors(size_bytes, sizes, torch.device("cuda", devices[0]))
