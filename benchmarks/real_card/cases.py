@@ -19,11 +19,17 @@ class Case:
     room_mib: int = 0  # for PyTorch's allocator; 0 is the whole card
     is_guarded: bool = False
     allocator: str = ""  # PYTORCH_ALLOC_CONF
+    is_crowded: bool = False  # the rest of the card is truly taken, so the driver itself refuses
 
     @property
     def name(self) -> str:
         room = f"in {self.room_mib:,} MiB" if self.room_mib else ""
-        return ", ".join(filter(None, [self.script, room, "guarded" if self.is_guarded else "", self.allocator]))
+        words = [self.script, room, "guarded" * self.is_guarded, self.allocator, "crowded" * self.is_crowded]
+        return ", ".join(filter(None, words))
+
+    @property
+    def runs_alone(self) -> bool:
+        return self.is_crowded or self.group in ("Time", "Lean Longformer")
 
     @property
     def command(self) -> list[str]:
@@ -66,11 +72,17 @@ CASES = [
     *_models("Convolutions", "unet autoencoder whisper wav2vec2 mask_rcnn"),
     Case("Convolutions", "models.py resnet_tuned", 12_000),
     *_models("RNNs", "lstm gru_packed"),
-    *_models("Transformers", "vit swin bert t5 gpt2 ddp llama llama_padded experts qlora int8 beams"),
+    *_models("Transformers", "vit swin bert t5 gpt2 ddp llama llama_padded experts qlora int8"),
+    *_models("Transformers", "int8_outliers beams"),
     *(
         Case("Operators", f"operators.py {name}")
-        for name in ("convolutions", "recurrences", "attention", "solvers", "others")
+        for name in ("convolutions", "recurrences", "attention", "solvers", "small_matrices", "counts", "others")
     ),
+    *(Case("Operators", f"drawn.py {name} {seed}") for name in ("convolutions", "recurrences") for seed in (0, 1)),
+    Case("A crowded card", "long_runs.py trainer", 14_000, allocator="max_split_size_mb:128", is_crowded=True),
+    Case("A crowded card", "resume_frozen.py --forget-checkpointing", V100, is_guarded=True, is_crowded=True),
+    Case("A crowded card", "models.py vgg", 4_600, is_crowded=True),
+    Case("Lean Longformer", "lean_longformer.py"),
     *(
         Case("Updates", f"same_updates.py {task}", is_guarded=True)
         for task in ("causal", "causal-bf16", "causal-fp16", "contrastive", "contrastive-bf16")

@@ -27,7 +27,9 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("cases", nargs="*", default=["*"], help="patterns for names or groups. Default: all")
     parser.add_argument("--gpu", default="h100-80gb-sxm", help="the card that is rehearsed (%(default)s)")
     parser.add_argument("--python", default=sys.executable, help="for rehearsals")
-    parser.add_argument("--jobs", type=int, default=1, help="cases at a time; those that are timed run alone")
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="cases at a time; those that are timed or crowded run alone"
+    )
     parser.add_argument("--logs", type=Path, help="a folder to keep each case's output in")
     parser.add_argument("--results", type=Path, default=HERE, help="the folder of the readings. Default: this one")
     return parser.parse_intermixed_args()
@@ -39,18 +41,18 @@ class SharedCard:
     def __init__(self, gpu: str, predicted: dict[str, running.Readings]) -> None:
         self._whole_mib = self._free_mib = find_card(gpu).capacity_bytes // MIB
         self._changed = threading.Condition()
-        self._predicted = predicted
+        self._gpu, self._predicted = gpu, predicted
 
     def measured(self, case: Case, log: Path) -> running.Readings:
         needed_mib = self._whole_mib
-        if case.group != "Time" and case.name in self._predicted:
+        if not case.runs_alone and case.name in self._predicted:
             peak_mib = case.room_mib or 1.1 * self._predicted[case.name]["run"]["reserved_mib"]
             needed_mib = min(int(peak_mib) + _BESIDE_MIB, needed_mib)
         with self._changed:
             self._changed.wait_for(lambda: needed_mib <= self._free_mib)
             self._free_mib -= needed_mib
         try:
-            return running.measured(case, log)
+            return running.measured(case, log, self._gpu)
         finally:
             with self._changed:
                 self._free_mib += needed_mib

@@ -35,9 +35,10 @@ def _folder(case: Case, python: str | None = None) -> Iterator[str]:
         yield folder
 
 
-def measured(case: Case, log: Path) -> Readings:
+def measured(case: Case, log: Path, gpu: str) -> Readings:
     command = [*OOMLESS, "run"] if case.is_guarded else [sys.executable]
-    command += [PROBE, str(case.room_mib), *case.command]
+    left_mib = case.is_crowded * (case.room_mib + find_card(gpu).context_bytes // MIB)
+    command += [PROBE, str(0 if left_mib else case.room_mib), str(left_mib), *case.command]
     with _folder(case) as folder, log.open("w") as output:
         subprocess.run(command, cwd=folder, env=case.environment, stdout=output, stderr=output)
     return _readings_in(log)
@@ -50,7 +51,7 @@ def rehearsed(case: Case, log: Path, gpu: str, python: str) -> Readings:
     if case.room_mib:
         command += ["--occupied", f"{(card.capacity_bytes - card.context_bytes) // MIB - case.room_mib}MiB"]
     command += ["--guard"] if case.is_guarded else []
-    command += ["--full"] if case.group == "Operators" else []
+    command += ["--full"] if case.group in ("Operators", "Lean Longformer") else []
     uncalibrated = case.environment | {"OOMLESS_CARDS": os.devnull}
     with _folder(case, python) as folder:
         done = subprocess.run([*command, *case.command], cwd=folder, env=uncalibrated, stdout=subprocess.PIPE)

@@ -230,7 +230,7 @@ def experts():
     causal(built("MixtralForCausalLM", "MixtralConfig", BRAIN, **sizes))
 
 
-def quantised(optimizer, **settings):
+def quantised(optimizer, outliers=0, **settings):
     import tempfile
 
     import bitsandbytes
@@ -242,6 +242,9 @@ def quantised(optimizer, **settings):
         model = LlamaForCausalLM.from_pretrained(
             folder, quantization_config=BitsAndBytesConfig(**settings), dtype=BRAIN
         )
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data[:outliers] = 20
     model = peft.prepare_model_for_kbit_training(model)
     causal(
         peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")), getattr(bitsandbytes.optim, optimizer)
@@ -251,6 +254,7 @@ def quantised(optimizer, **settings):
 FAMILIES |= {
     "qlora": lambda: quantised("PagedAdamW8bit", load_in_4bit=True, bnb_4bit_compute_dtype=BRAIN),
     "int8": lambda: quantised("AdamW8bit", load_in_8bit=True),
+    "int8_outliers": lambda: quantised("AdamW8bit", outliers=6, load_in_8bit=True),
 }
 
 

@@ -1,44 +1,14 @@
-"""What single operators borrow and keep: `operators.py GROUP`. Sizes are as requested, before any rounding."""
+"""Single operators on shapes from well-known models: `operators.py GROUP`."""
 
 import functools
 import itertools
-import json
 import sys
 
 import torch
+from measuring import TYPES, convolution, measure, rand, recurrence
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-
-TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-
-
-def reading(call):
-    """Its result, and the bytes that it took at most and kept."""
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    torch.cuda.reset_peak_memory_stats()
-    result = call()
-    stats = torch.cuda.memory_stats()
-    return result, [stats["requested_bytes.all.peak"] - before, stats["requested_bytes.all.current"] - before]
-
-
-def measure(name, call, *inputs):
-    try:
-        output, (peak, kept) = reading(lambda: call(*inputs))
-    except RuntimeError as error:
-        print("READINGS", json.dumps({name: {"error": str(error)[:100]}}))
-        return
-    readings = {"peak_bytes": peak, "kept_bytes": kept}
-    while isinstance(output, tuple | list):
-        output = output[0]
-    if output.requires_grad:
-        gradient = torch.ones_like(output)
-        readings["backward_bytes"] = reading(lambda: output.backward(gradient))[1][0]
-    print("READINGS", json.dumps({name: readings}), flush=True)
-
-
-def rand(*shape, dtype=torch.float32, grad=True):
-    return torch.randn(shape, device="cuda", dtype=dtype, requires_grad=grad)
 
 
 def integers(most, *shape):
@@ -82,26 +52,9 @@ CONVOLUTIONS = [
 
 
 def convolutions():
-    for (batch, into, out, size, kernel, stride, dilation, groups, is_transposed), kind, last in itertools.product(
-        CONVOLUTIONS, TYPES, (False, True)
-    ):
-        if last and len(size) == 1:
-            continue
-        layout = (torch.channels_last, torch.channels_last_3d)[len(size) - 2] if last else torch.contiguous_format
-        layer = getattr(nn, f"Conv{'Transpose' if is_transposed else ''}{len(size)}d")(
-            into,
-            out,
-            kernel,
-            stride,
-            (kernel - 1) // 2 * dilation * (kernel != stride),
-            dilation=dilation,
-            groups=groups,
-            bias=False,
-        )
-        layer.to("cuda", TYPES[kind], memory_format=layout)
-        inputs = rand(batch, into, *size, dtype=TYPES[kind], grad=False).to(memory_format=layout).requires_grad_()
-        name = f"{layer} on {batch} × {size}, {kind}{', channels last' if last else ''}"
-        measure(name, layer, inputs)
+    for shape, kind, is_channels_last in itertools.product(CONVOLUTIONS, TYPES, (False, True)):
+        if len(shape[3]) > 1 or not is_channels_last:
+            convolution(*shape, kind, is_channels_last)
 
 
 def recurrences():
@@ -113,15 +66,8 @@ def recurrences():
         (nn.LSTM, nn.GRU, nn.RNN), shapes, ("fp32", "fp16")
     ):
         for settings in options + ([{"num_layers": 2, "proj_size": 64}] if cell is nn.LSTM else []):
-            layer = cell(width, hidden, **settings, device="cuda", dtype=TYPES[kind])
-            inputs = rand(length, batch, width, dtype=TYPES[kind])
-            name = f"{layer} on {length} × {batch}, {kind}"
-            measure(name, layer, inputs)
-            if (length, batch) == (100, 32):
-                with torch.no_grad():
-                    measure(f"{name}, inference", layer.eval(), inputs)
-                lengths = torch.linspace(length, 1, batch).long()
-                measure(f"{name}, packed", layer.train(), nn.utils.rnn.pack_padded_sequence(inputs, lengths))
+            modes = ("training", "inference", "packed") if (length, batch) == (100, 32) else ("training",)
+            recurrence(cell, length, batch, width, hidden, kind, settings, modes)
 
 
 def attention():
@@ -176,6 +122,38 @@ def solvers():
         measure(f"sparse product of {rows} rows", torch.sparse.mm, graph, rand(rows, 64))
 
 
+def small_matrices():
+    for batch, side, name in itertools.product((64, 4096), (3, 8, 16, 32, 33, 64), ("eigh", "svd", "inv", "qr")):
+        matrix = rand(batch, side, side, grad=False)
+        matrix = matrix @ matrix.mT + side * torch.eye(side, device="cuda")
+        measure(f"{name} of {tuple(matrix.shape)}", getattr(torch.linalg, name), matrix)
+        if name == "eigh":
+            measure(f"{name} of {tuple(matrix.shape)}, float64", torch.linalg.eigh, matrix.double())
+    for shape in [(128, 128), (4096, 4096), (16384, 64), (64, 16384), (1024, 8192), (8192, 1024)]:
+        measure(f"qr of {shape}", torch.linalg.qr, rand(*shape, grad=False))
+    for shape in [(16384, 64), (64, 16384), (512, 8192), (8192, 512)]:
+        measure(f"svd of {shape}", functools.partial(torch.linalg.svd, full_matrices=False), rand(*shape, grad=False))
+
+
+def counts():
+    """Their kernels size the result by what they count, so a rehearsal cannot run them. Here all values differ."""
+    kinds = (torch.int64, torch.int32, torch.float32)
+    for size, kind, inverse, counted in itertools.product((2**21, 2**23), kinds, (False, True), (False, True)):
+        values, options = torch.arange(size, device="cuda", dtype=kind), (inverse, counted)
+        name = f"of {size} in {kind}{', inverse' * inverse}{', counts' * counted}"
+        measure(f"unique {name}", torch.unique, values, True, *options)
+        measure(f"unique_consecutive {name}", torch.unique_consecutive, values, *options)
+        measure(f"unique rows {name}", torch.unique, values.view(-1, 4), True, *options, 0)
+        measure(f"unique columns {name}", torch.unique, values.view(2, -1), True, *options, 1)
+    for shape in [(2**24,), (4096, 4096), (64, 512, 512)]:
+        measure(f"nonzero of {shape}", torch.nonzero, rand(*shape, grad=False))
+        measure(f"nonzero of {shape}, transposed", torch.nonzero, rand(*shape, grad=False).transpose(0, -1))
+    for width in ((), (16,)):
+        places = torch.arange(2**22, device="cuda").view(2, -1)
+        sparse = torch.sparse_coo_tensor(places, rand(2**21, *width, grad=False), (2**22, 2**22, *width))
+        measure(f"coalesce of rows of {width}", sparse.coalesce)
+
+
 def others():
     logits, flat, image = rand(512, 32_000), rand(2**24), rand(32, 64, 128, 128)
     ids, places = integers(32_000, 64, 512), integers(2**24, 2**22)
@@ -224,7 +202,7 @@ def others():
     for frames, longest, kind in itertools.product((200, 800), (20, 90), (torch.int32, torch.int64)):
         device = "cpu" if kind is torch.int32 else "cuda"  # the first is cuDNN's
         targets = torch.randint(1, 50, (32 * longest,), dtype=kind).to(device)
-        lengths = [torch.full((32,), length, dtype=kind) for length in (frames, longest)]
+        lengths = [[length] * 32 for length in (frames, longest)]
         scores = rand(frames, 32, 50).log_softmax(2)
         calls[f"ctc_loss of {frames} × {longest}, {kind}"] = functools.partial(
             functional.ctc_loss, scores, targets, *lengths
@@ -234,6 +212,5 @@ def others():
         measure(name, call)
 
 
-torch.manual_seed(0)
-functional.linear(rand(8, 8), rand(8, 8), rand(8)).sum().backward()  # cuBLAS takes its workspaces
-{group.__name__: group for group in (convolutions, recurrences, attention, solvers, others)}[sys.argv[1]]()
+GROUPS = convolutions, recurrences, attention, solvers, small_matrices, counts, others
+{group.__name__: group for group in GROUPS}[sys.argv[1]]()

@@ -1,7 +1,8 @@
 """Train once with the whole card and once with too little of it: `same_updates.py TASK`, under `oomless run`.
 
 Prints how far the second run's change of the weights is from the first's, as a share of that change. `repeat` is the
-same for a second run with the whole card, and `other_batch` for one with the batch halved and accumulated.
+same for a second run with the whole card, and `other_batch` for one with the batch halved and accumulated. In 16
+bits, `float32` and `guarded_from_float32` are how far the first and the second run are from one in float32.
 """
 
 import gc
@@ -28,7 +29,7 @@ class Contrastive(Trainer):
         return functional.cross_entropy(left @ right.T / 20, torch.arange(len(left), device=left.device))
 
 
-def trained(room_bytes=None, accumulate=1):
+def trained(room_bytes=None, accumulate=1, precision=precision):
     """The change of the weights, and the peak."""
     gc.collect()
     torch.cuda.empty_cache()
@@ -64,5 +65,9 @@ def trained(room_bytes=None, accumulate=1):
 
 whole, peak_bytes = trained()
 others = {"repeat": trained(), "other_batch": trained(accumulate=2), "guarded": trained(peak_bytes // 3)}
+if precision:
+    others["float32"] = trained(precision="")
 shares = {name: float((change - whole).norm() / whole.norm()) for name, (change, _) in others.items()}
+if precision:
+    shares["guarded_from_float32"] = float((others["guarded"][0] - others["float32"][0]).norm() / whole.norm())
 print("\nREADINGS", json.dumps({"updates": {name: float(f"{share:.2g}") for name, share in shares.items()}}))
