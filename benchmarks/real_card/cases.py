@@ -11,6 +11,35 @@ TITAN_RTX, T4, V100, RTX_3070 = 23_900, 14_770, 32_100, 7_780
 BERT = "bert_hidden_states.py --model bert-base --epochs 1"
 CLASSIFIER = "longformer_classifier.py --rows 128 --epochs 1"
 
+# For each script, 2% more than its rehearsed tensors, and about the least room in which it is said to fit.
+EDGES = {
+    "long_runs.py accelerate": (8_290, 11_630),
+    "long_runs.py lightning": (8_020, 11_250),
+    "models.py resnet": (5_800, 6_820),
+    "models.py vgg": (4_560, 6_380),
+    "models.py efficientnet": (2_970, 3_830),
+    "models.py segmentation": (5_000, 5_680),
+    "models.py autoencoder": (2_860, 4_010),
+    "models.py unet": (8_220, 9_340),
+    "models.py wav2vec2": (4_970, 6_840),
+    "models.py lstm": (3_280, 4_020),
+    "models.py bert": (6_510, 7_370),
+    "models.py t5": (5_690, 6_630),
+    "models.py llama": (9_740, 11_820),
+    "models.py experts": (6_810, 8_010),
+    "models.py qlora": (9_950, 11_570),
+    "models.py int8_outliers": (10_380, 13_930),
+    "models.py beams": (1_720, 2_200),
+    "models.py densenet": (4_280, 5_290),
+    "models.py mobilenet": (3_010, 4_230),
+    "models.py resnext": (5_680, 7_040),
+    "models.py volumes": (2_520, 3_540),
+    "models.py lstm_small": (1_070, 1_510),
+    "models.py gru": (2_370, 2_910),
+    "models.py deberta": (5_920, 8_010),
+    "models.py checkpointed": (4_230, 5_470),
+}
+
 
 @dataclass(frozen=True)
 class Case:
@@ -79,6 +108,10 @@ CASES = [
         for name in ("convolutions", "recurrences", "attention", "solvers", "small_matrices", "counts", "others")
     ),
     *(Case("Operators", f"drawn.py {name} {seed}") for name in ("convolutions", "recurrences") for seed in (0, 1)),
+    *_models("Held out", "densenet mobilenet regnet resnext volumes lstm_small gru deberta clip checkpointed"),
+    *(Case("Operators", f"drawn.py {name} 2") for name in ("convolutions", "recurrences")),
+    *(Case("At the edge", script, room_mib) for script, rooms in EDGES.items() for room_mib in rooms),
+    Case("A crowded card", "first_use.py", 8_000, is_guarded=True, is_crowded=True),
     Case("A crowded card", "long_runs.py trainer", 14_000, allocator="max_split_size_mb:128", is_crowded=True),
     Case("A crowded card", "resume_frozen.py --forget-checkpointing", V100, is_guarded=True, is_crowded=True),
     Case("A crowded card", "models.py vgg", 4_600, is_crowded=True),

@@ -60,6 +60,10 @@ FAMILIES |= {
     "convnext": lambda: pictures("convnext_tiny", 32, BRAIN),
     "vit": lambda: pictures("vit_b_16", 32, BRAIN),
     "swin": lambda: pictures("swin_t", 32),
+    "densenet": lambda: pictures("densenet121", 32),
+    "mobilenet": lambda: pictures("mobilenet_v3_large", 128, BRAIN, torch.channels_last),
+    "regnet": lambda: pictures("regnet_y_3_2gf", 32, HALF),
+    "resnext": lambda: pictures("resnext50_32x4d", 48, None, torch.channels_last),
 }
 
 
@@ -67,6 +71,17 @@ FAMILIES |= {
 def resnet_tuned():
     torch.backends.cudnn.benchmark = True
     pictures("resnet50", 64)
+
+
+@family
+def volumes():
+    def block(into, out, stride):
+        return nn.Conv3d(into, out, 3, stride, 1), nn.InstanceNorm3d(out, affine=True), nn.LeakyReLU()
+
+    up = nn.ConvTranspose3d(60, 30, 2, 2)
+    model = nn.Sequential(*block(1, 30, 1), *block(30, 60, 2), *block(60, 60, 1), up, nn.Conv3d(30, 14, 1)).cuda()
+    scans = torch.randn(2, 1, 128, 128, 128).cuda()
+    train(model, lambda model: model(scans).float().square().mean(), HALF)
 
 
 @family
@@ -134,6 +149,8 @@ def recurrent(cell, is_packed, autocast=None):
 
 FAMILIES |= {
     "lstm": lambda: recurrent(nn.LSTM(512, 1024, 3, batch_first=True, dropout=0.2), is_packed=False),
+    "lstm_small": lambda: recurrent(nn.LSTM(512, 96, 2, batch_first=True, bidirectional=True), is_packed=False),
+    "gru": lambda: recurrent(nn.GRU(512, 1536, batch_first=True), is_packed=False),
     "gru_packed": lambda: recurrent(nn.GRU(512, 768, 2, bidirectional=True), is_packed=True, autocast=HALF),
 }
 
@@ -170,6 +187,19 @@ def wav2vec2():
 def bert():
     model = built("BertForSequenceClassification", "BertConfig")
     supervised(model, HALF, **padded(32, 384), labels=torch.zeros(32).long().cuda())
+
+
+@family
+def deberta():
+    settings = {"hidden_size": 768, "num_attention_heads": 12, "num_hidden_layers": 6, "intermediate_size": 3072}
+    model = built("DebertaV2ForMaskedLM", "DebertaV2Config", **settings, relative_attention=True, pos_att_type=["c2p"])
+    supervised(model, HALF, **padded(4, 512), labels=tokens(4, 512))
+
+
+@family
+def clip():
+    images = torch.randn(64, 3, 224, 224).cuda()
+    supervised(built("CLIPModel", "CLIPConfig"), BRAIN, **padded(64, 77), pixel_values=images, return_loss=True)
 
 
 @family
@@ -214,6 +244,13 @@ def causal(model, optimizer=torch.optim.AdamW, is_padded=False):
 
 
 FAMILIES |= {"llama": lambda: causal(small_llama()), "llama_padded": lambda: causal(small_llama(), is_padded=True)}
+
+
+@family
+def checkpointed():
+    model = small_llama()
+    model.gradient_checkpointing_enable()
+    causal(model, torch.optim.Adafactor)
 
 
 @family

@@ -10,8 +10,12 @@ _OUT_OF_MEMORY = re.compile(
     # The allocator asks NVML who holds the card, only to word its error. On a MIG slice NVML may refuse.
     r"|NVML_SUCCESS == .{1,90}INTERNAL ASSERT FAILED at .*CUDACachingAllocator"
 )
-# PyTorch swallows the error of each convolution algorithm that has no room, and says this when none is left.
-_NO_ENGINE = re.compile(r"\b(GET|FIND) was unable to find an engine")
+_MAY_BE_FULL = re.compile(
+    # PyTorch swallows the error of each convolution algorithm that has no room, and says this when none is left.
+    r"\b(GET|FIND) was unable to find an engine"
+    # NVIDIA's libraries take memory beside PyTorch's cache at their first use, and name no cause if there is none.
+    r"|\bCU[A-Z]+_(STATUS_)?(INTERNAL_ERROR|ALLOC_FAILED|NOT_INITIALIZED)\b"
+)
 
 
 class OomlessError(Exception):
@@ -42,4 +46,4 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 def may_be_out_of_memory(error: BaseException | None) -> bool:
     """Return whether a full device is one of the causes that this error can have."""
-    return is_out_of_memory(error) or (isinstance(error, RuntimeError) and _NO_ENGINE.search(str(error)) is not None)
+    return is_out_of_memory(error) or (isinstance(error, RuntimeError) and bool(_MAY_BE_FULL.search(str(error))))

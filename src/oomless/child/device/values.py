@@ -15,6 +15,7 @@ from torch import Tensor
 from oomless.child.device import (
     assumptions,
     bounds,
+    counting,
     draws,
     graphs,
     kernels,
@@ -268,7 +269,7 @@ def _is_view(name: str) -> bool:
 
 
 def install() -> None:
-    own = reads.OPS | assumptions.OPS
+    own = {*reads.OPS, *assumptions.OPS, *counting.OPS}
     for name in kernels.cuda_op_names():
         if "::" not in name and name not in own and not name.startswith(_LEFT_ALONE) and not _is_view(name):
             kernels.replace(name, "CUDA", lambda original, name=name: _with_values(name, original))  # type: ignore[misc]
@@ -281,6 +282,7 @@ def install() -> None:
         return seeds
 
     reads.install()
+    counting.install()
     assumptions.install()
     bounds.install()
     for part in (draws, lbfgs, lookalikes, permutations, solvers):

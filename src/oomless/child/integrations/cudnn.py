@@ -1,7 +1,9 @@
-"""cuDNN's workspaces. A real card's depend on the algorithm that cuDNN picks for it, so here they are bounded."""
+"""cuDNN's workspaces. A real card's depend on the algorithm that cuDNN picks for it, so here they are estimated."""
 
 import functools
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,9 +12,11 @@ from torch import Tensor
 from oomless.child.device import kernels
 from oomless.child.device.kernels import Kernel
 from oomless.child.tracking.tracker import allocator
+from oomless.common.units import MIB
 from oomless.protocol.channel import channel
 
-_BOUNDED = "cuDNN's workspaces depend on the card. They are estimated, on the high side."
+_PARTIAL_SUMS_BYTES = 4 * MIB  # of the weight's gradient. An H100 mostly took 2 to 16
+_ESTIMATED = "cuDNN's workspaces depend on the card. They are estimated from those of an H100."
 _SEARCHES = (
     "With cudnn.benchmark, a real run borrows free memory for a moment to try algorithms. "
     "That raises the peak that it shows, and cannot make it fail."
@@ -21,30 +25,71 @@ _HAS_NO_ROOM = "The card has no room for a convolution's usual workspace, so cuD
 
 
 def _borrow(size_bytes: int, like: Tensor) -> None:
-    channel.caveat(_BOUNDED)
+    channel.caveat(_ESTIMATED)
     torch.empty(size_bytes, dtype=torch.uint8, device=like.device)
 
 
-def _borrow_for_convolution(inputs: Tensor, weight: Tensor, outputs: Tensor) -> None:
-    """The usual algorithms work on a channels-last copy of each operand. PyTorch tries a leaner one if that fails."""
+@dataclass(frozen=True)
+class _Convolution:
+    inputs: Tensor
+    weight: Tensor
+    outputs: Tensor
+    stride: list[int]
+    dilation: list[int]
+    groups: int
+
+    def _padding(self, operand: Tensor) -> float:
+        """By which it grows when each group's channels are filled up to 16 bytes. Depthwise kernels need none."""
+        if self.inputs.shape[1] == self.groups > 1:
+            return 1
+        row_bytes: int = operand.shape[1] // self.groups * operand.element_size()
+        return math.ceil(row_bytes / 16) * 16 / row_bytes
+
+    def _has_tensor_cores(self) -> bool:
+        generation, size_bytes = torch.cuda.get_device_capability(self.inputs.device)[0], self.inputs.element_size()
+        return generation >= 7 if size_bytes == 2 else size_bytes == 4 and generation >= 8 and _allows_tf32()
+
+    def copies_bytes(self, is_backward: bool) -> int:
+        """Tensor cores take their operands with the channels last, and padded. Those that are not so are copied."""
+        operands = self.inputs, self.outputs
+        paddings = [self._padding(each) for each in operands]
+        is_last = (
+            1 in (self.inputs.stride(1), self.outputs.stride(1))
+            and max(self.dilation) == 1
+            and (self.groups == 1 or not is_backward)
+        )
+        is_a_product = math.prod(self.weight.shape[2:]) == max(self.stride) == self.groups == max(paddings) == 1
+        is_in_place = (is_last or is_a_product) and self._has_tensor_cores()
+        copied = [each.nbytes * by for each, by in zip(operands, paddings, strict=True) if by > 1 or not is_in_place]
+        return int(sum(copied) + self.weight.nbytes * math.prod(paddings)) if copied else 0
+
+
+def _allows_tf32() -> bool:
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
+
+
+def _borrow_for(convolution: _Convolution, is_backward: bool) -> None:
+    """PyTorch tries a leaner algorithm if that fails."""
     if torch.backends.cudnn.benchmark:
         channel.caveat(_SEARCHES)
     try:
         with allocator.probing():
-            _borrow(inputs.nbytes + weight.nbytes + outputs.nbytes, inputs)
+            _borrow(convolution.copies_bytes(is_backward) + _PARTIAL_SUMS_BYTES * is_backward, convolution.inputs)
     except torch.cuda.OutOfMemoryError:
         channel.caveat(_HAS_NO_ROOM)
 
 
-def _convolution(result: Tensor, inputs: Tensor, weight: Tensor, *unused: Any) -> None:
-    _borrow_for_convolution(inputs, weight, result)
+def _convolution(result: Tensor, inputs: Tensor, weight: Tensor, *options: Any) -> None:
+    *_, stride, dilation, groups, _benchmark, _deterministic, _tf32 = options
+    _borrow_for(_Convolution(inputs, weight, result, stride, dilation, groups), is_backward=False)
 
 
 def _convolution_backward(result: Any, gradient: Tensor, inputs: Tensor, weight: Tensor, *options: Any) -> None:
     bias_sizes, *geometry, _wanted = options
     back_end = torch._C._select_conv_backend(inputs, weight, None, *geometry, bias_sizes)
     if back_end.name.startswith("Cudnn"):
-        _borrow_for_convolution(inputs, weight, gradient)
+        stride, _, dilation, *_, groups = geometry
+        _borrow_for(_Convolution(inputs, weight, gradient, stride, dilation, groups), is_backward=True)
 
 
 def _attention_backward(result: Any, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *unused: Any) -> None:
@@ -59,7 +104,7 @@ def _ctc(result: Any, scores: Tensor, *unused: Any) -> None:
 
 
 def _rnn(*unused: Any) -> None:
-    channel.caveat(_BOUNDED)  # cudnn_rnn.c gives the sizes
+    channel.caveat(_ESTIMATED)  # cudnn_rnn.c gives the sizes
 
 
 _AFTER: dict[str, Callable[..., None]] = {

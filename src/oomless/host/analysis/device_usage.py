@@ -6,7 +6,7 @@ hours may miss each other. Processes that were alive side by side are therefore 
 
 from dataclasses import dataclass, replace
 
-from oomless.common.units import size
+from oomless.common.units import MIB, size
 from oomless.host.analysis.transcript import Transcript
 from oomless.host.request.request import Request
 from oomless.protocol.events.memory import Summary
@@ -14,6 +14,9 @@ from oomless.protocol.events.process import CudaStarted, Named
 from oomless.protocol.events.ranks import StandsFor
 from oomless.protocol.ledger import Account
 from oomless.records.report import CardPeak, Gpu
+
+# What the real driver and NVIDIA's libraries keep in RAM. Real runs on an H100 mostly held 70 to 500 MiB more.
+_CUDA_HOST_BYTES = 500 * MIB
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,11 @@ def host_bytes(transcript: Transcript) -> int:
     summaries = transcript.latest(Summary)
     copies = {account.pid: account.copies for account in transcript.accounts}
     copies |= {pid: event.copies for pid, event in transcript.latest(StandsFor).items()}
-    each = {pid: summary.host_bytes * copies.get(pid, 1) for pid, summary in summaries.items()}
+    users = {account.pid for account in transcript.accounts}
+    each = {
+        pid: (summary.host_bytes + _CUDA_HOST_BYTES * (pid in users)) * copies.get(pid, 1)
+        for pid, summary in summaries.items()
+    }
     return max([*each.values(), *(sum(each[life.pid] for life in company) for company in _companies(transcript))])
 
 

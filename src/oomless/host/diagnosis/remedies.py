@@ -3,6 +3,7 @@
 from oomless.records.report import Fix
 
 # The card and the allocator
+EMPTY_THE_CACHE = Fix("Call torch.cuda.empty_cache() just before that line.", False)
 FREE_THE_CARD = Fix(
     "Stop what holds the card (nvidia-smi lists it; often a notebook), or use another GPU.", False, frees_the_card=True
 )

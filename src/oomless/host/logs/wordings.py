@@ -42,6 +42,7 @@ class Kind(Enum):
     CUBLAS = auto()
     CUDNN_WORKSPACE = auto()
     CUDNN = auto()
+    SOLVER = auto()
     TIME_LIMIT = auto()
     KILLED = auto()
     WORKER_LOST = auto()
@@ -202,7 +203,12 @@ WORDINGS = (
         Kind.CUBLAS,
         "cuBLAS failed. Either it had no room on the card, or an earlier kernel failed and this is the first call to "
         "notice.",
-        ("CUBLAS_STATUS_", "CUSOLVER_STATUS_", "cublas runtime error", "CUFFT_ALLOC_FAILED"),
+        ("CUBLAS_STATUS_", "cublas runtime error"),
+    ),
+    Wording(
+        Kind.SOLVER,
+        "cuSOLVER, cuSPARSE or cuFFT failed. Each does so on a full card, but also on NaNs or unfit sizes.",
+        ("CUSOLVER_STATUS_", "CUSPARSE_STATUS_", "CUFFT_ALLOC_FAILED", "CUFFT_INTERNAL_ERROR"),
     ),
     Wording(
         Kind.CUDNN_WORKSPACE,
@@ -260,4 +266,4 @@ CARD_IS_FULL = {
 }
 # These count only where the log has no other error.
 ASIDES = {Kind.WORKER_LOST, Kind.NCCL, Kind.ALLOCATOR_WARNING}
-CARD_MAY_BE_FULL = {Kind.CUBLAS, Kind.CUDNN_WORKSPACE, Kind.CUDNN}
+CARD_MAY_BE_FULL = {Kind.CUBLAS, Kind.CUDNN_WORKSPACE, Kind.CUDNN, Kind.SOLVER}

@@ -3,7 +3,7 @@
 
 #include "inert.h"
 
-enum { DOUBLE = 1, HALF = 2, BFLOAT16 = 9, LSTM = 2, GRU = 3, TRAINING = 1, MOST_DIMENSIONS = 8 };
+enum { DOUBLE = 1, HALF = 2, BFLOAT16 = 9, LSTM = 2, GRU = 3, TRAINING = 1, STANDARD = 0, MOST_DIMENSIONS = 8 };
 
 typedef struct {
   int type, rank, sizes[MOST_DIMENSIONS];
@@ -12,10 +12,10 @@ typedef struct {
   float share;
 } Dropout;
 typedef struct {
-  size_t tokens;
+  size_t tokens, padded_tokens, batch;
 } Sequences;
 typedef struct {
-  int cell, type;
+  int algorithm, cell, type;
   bool drops;
   size_t gates, biases, directions, inputs, hidden, outputs, layers, element_bytes;
 } Network;
@@ -38,19 +38,23 @@ int cudnnGetTensorNdDescriptor(const Tensor *tensor, int room, int *type, int *r
   return 0;
 }
 
-// An estimate: a random generator's 48 bytes for each thread that the card can run.
-int cudnnDropoutGetStatesSize(void *handle, size_t *bytes) { return *bytes = (size_t)card()->processors * 2048 * 48, 0; }
+// A random generator's 48 bytes, for 1,024 threads on each processor.
+int cudnnDropoutGetStatesSize(void *handle, size_t *bytes) { return *bytes = (size_t)card()->processors * 1024 * 48, 0; }
 int cudnnSetDropoutDescriptor(Dropout *dropout, void *handle, float share) { return dropout->share = share, 0; }
 int cudnnRestoreDropoutDescriptor(Dropout *dropout, void *handle, float share) { return dropout->share = share, 0; }
 
-int cudnnSetRNNDataDescriptor(Sequences *sequences, int type, int layout, int longest, int batch) {
-  return sequences->tokens = (size_t)longest * (size_t)batch, 0;
+int cudnnSetRNNDataDescriptor(Sequences *sequences, int type, int layout, int longest, int batch, int width,
+                              const int *lengths) {
+  *sequences = (Sequences){.batch = batch, .padded_tokens = (size_t)longest * (size_t)batch};
+  for (int row = 0; row < batch; row++) sequences->tokens += lengths[row];
+  return 0;
 }
 
 int cudnnSetRNNDescriptor_v8(Network *out, int algorithm, int cell, int bias_mode, int is_bidirectional, int input_mode,
                              int type, int precision, int math, int inputs, int hidden, int projected, int layers,
                              const Dropout *dropout) {
   *out = (Network){
+      .algorithm = algorithm,
       .cell = cell,
       .type = type,
       .drops = dropout && dropout->share > 0,
@@ -104,16 +108,41 @@ int cudnnGetRNNWeightParams(void *handle, const Network *net, int cell, size_t b
   return 0;
 }
 
-// The reserve holds each cell's gates and state, and what passes between layers. That gives the sizes that cuDNN
-// printed for an LSTM and a GRU in pytorch/pytorch#2895. The room for dropout and projections is an estimate, and so
-// is the workspace: the gates of two layers, and a copy of the weights.
+// ---- The room for a pass, from what cuDNN 9.19 asked for on an H100: see benchmarks/real_card.
+
+// Each cell's gates and state, what passes between layers, and dropout's masks in bits. This one is exact.
+static size_t reserve(const Network *net, const Sequences *sequences) {
+  size_t kept = (net->cell == LSTM ? 5 : net->cell == GRU ? 6 : 1) * net->hidden;
+  size_t projected = net->outputs != net->hidden ? net->hidden + net->outputs : 0;
+  size_t between = (net->layers - 1) * net->directions * net->hidden;
+  size_t mask_bytes = net->drops * net->directions * between * sequences->padded_tokens / 8;
+  return (net->layers * net->directions * (kept + projected) + between) * sequences->tokens * net->element_bytes + mask_bytes;
+}
+
+// The kernels that keep the weights on the chip need a workspace of several times the usual. cuDNN takes them for a
+// small state, and PyTorch asks for them for some networks in float16.
+static bool is_persistent(const Network *net) {
+  return net->algorithm != STANDARD || (net->hidden <= (net->gates > 1 ? 128 : 384) && net->outputs == net->hidden);
+}
+
+// An estimate. It grows with one layer, since the layers take turns: its gates, its outputs and copies of its inputs.
+static size_t workspace_for_a_token(const Network *net, bool is_training, bool is_ragged) {
+  size_t states = net->directions * net->hidden, inputs = net->directions * net->inputs;
+  size_t is_deep = net->layers > 1, turned = net->directions > 1 ? 2 : 0;
+  size_t forward = (net->gates + 1 + turned + net->drops) * states + inputs;
+  if (is_ragged) return forward;
+  if (is_persistent(net))
+    return (net->gates + turned + is_deep) * states + (net->gates > 1 ? 16 : 12) * net->hidden + (is_training ? 3 : 1) * inputs;
+  size_t backward = is_training * ((3 + turned + is_deep) * states + 3 * inputs);
+  return forward > backward ? forward : backward;
+}
+
 int cudnnGetRNNTempSpaceSizes(void *handle, const Network *net, int mode, const Sequences *sequences,
                               size_t *workspace_bytes, size_t *reserve_bytes) {
-  size_t state_bytes = sequences->tokens * net->hidden * net->directions * net->element_bytes;
-  size_t kept = (net->cell == LSTM ? 5 : net->cell == GRU ? 6 : 1) + (net->outputs != net->hidden);
+  size_t cells = net->layers * net->directions;
+  size_t each = workspace_for_a_token(net, mode == TRAINING, sequences->tokens < sequences->padded_tokens);
   cudnnGetRNNWeightSpaceSize(handle, net, workspace_bytes);
-  *workspace_bytes += (net->layers > 1 ? 2 : 1) * (net->gates + 1) * state_bytes;
-  if (reserve_bytes)
-    *reserve_bytes = mode == TRAINING ? (net->layers * kept + (net->layers - 1) * (net->drops ? 3 : 1)) * state_bytes : 0;
+  *workspace_bytes += cells * 8 * MIB + (sequences->tokens * each + cells * 10 * sequences->batch * net->hidden) * net->element_bytes;
+  if (reserve_bytes) *reserve_bytes = mode == TRAINING ? reserve(net, sequences) : 0;
   return 0;
 }

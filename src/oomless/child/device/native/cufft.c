@@ -11,7 +11,8 @@ static bool has_only_small_factors(long long size) {
   return size == 1;
 }
 
-// A bound: one complex copy of the data, or eight where a large prime factor calls for Bluestein's algorithm.
+// A bound: one complex copy of the data, or eight where a large prime factor calls for Bluestein's algorithm. An H100
+// took none for short rows.
 int cufftXtMakePlanMany(int plan, int rank, long long *sizes, long long *in_sizes, long long in_stride, long long in_distance,
                         int in_type, long long *out_sizes, long long out_stride, long long out_distance, int out_type,
                         long long batch, size_t *workspace_bytes, int type) {

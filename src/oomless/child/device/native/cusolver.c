@@ -1,7 +1,8 @@
 // cuSOLVER's dense solvers. PyTorch asks for the size of a workspace and hands it over from its own allocator.
 //
 // NVIDIA publishes no formula for those sizes. Each is estimated from what the algorithm has to hold: a copy of the
-// matrix for a factorisation, and a few copies with the vectors for an iterative decomposition.
+// matrix for a factorisation, and a few copies with the vectors for an iterative decomposition. The terms
+// that grow with one side alone, or not at all, are from an H100 with CUDA 13.0: see benchmarks/real_card.
 #include <limits.h>
 
 #include "inert.h"
@@ -16,7 +17,10 @@ SUCCEEDS(cusolverDnXgesvdjSetSortEig) SUCCEEDS(cusolverDnXgesvdjSetTolerance) SU
 
 static size_t factorisation(size_t m, size_t n) { return m * n; }
 static size_t eigenvectors(size_t n) { return 4 * n * n; }
+static size_t reflections(size_t m, size_t n) { return 1024 * n + (1 << 19); }
+static size_t small_eigenvectors(size_t n) { return eigenvectors(n) + 768 * n + (1 << 16); }  // 256 KiB for a 3 × 3
 static size_t singular_vectors(size_t m, size_t n) { return 2 * m * n + 2 * (m < n ? m * m : n * n); }
+static size_t panel(size_t m, size_t n) { return 256 * (m < n ? n : m); }
 
 // ---- The calls with a type in their name count in elements.
 
@@ -30,7 +34,7 @@ static int answer(int *out, size_t elements) { return *out = elements < INT_MAX 
   LAUNCHES(cusolverDn##T##getrs) LAUNCHES(cusolverDn##T##potrs) \
   LAUNCHES(cusolverDn##T##potrfBatched) LAUNCHES(cusolverDn##T##potrsBatched) \
   SOLVER(T##getrf, factorisation(m, n), int m, int n, Any a, Any lda, int *out) \
-  SOLVER(T##geqrf, factorisation(m, n), int m, int n, Any a, Any lda, int *out) \
+  SOLVER(T##geqrf, reflections(m, n), int m, int n, Any a, Any lda, int *out) \
   SOLVER(T##potrf, factorisation(n, n), Any uplo, int n, Any a, Any lda, int *out) \
   SOLVER(T##sytrf, factorisation(n, n), int n, Any a, Any lda, int *out) \
   SOLVER(T##or##gqr, factorisation(m, n), int m, int n, Any k, Any a, Any lda, Any tau, int *out) \
@@ -41,8 +45,8 @@ static int answer(int *out, size_t elements) { return *out = elements < INT_MAX 
   SOLVER(T##sy##evjBatched, batch * eigenvectors(n), Any jobz, Any uplo, int n, Any a, Any lda, Any w, int *out, \
          Any params, int batch) \
   SOLVER(T##gesvd, singular_vectors(m, n), int m, int n, int *out) \
-  SOLVER(T##gesvdj, singular_vectors(m, n), Any jobz, Any econ, int m, int n, Any a, Any lda, Any s, Any u, Any ldu, \
-         Any v, Any ldv, int *out) \
+  SOLVER(T##gesvdj, singular_vectors(m, n) + panel(m, n), Any jobz, Any econ, int m, int n, Any a, Any lda, Any s, \
+         Any u, Any ldu, Any v, Any ldv, int *out) \
   SOLVER(T##gesvdjBatched, batch * singular_vectors(m, n), Any jobz, int m, int n, Any a, Any lda, Any s, Any u, \
          Any ldu, Any v, Any ldv, int *out, Any params, int batch) \
   SOLVER(T##gesvdaStridedBatched, batch * singular_vectors(m, n), Any jobz, Any rank, int m, int n, Any a, Any lda, \
@@ -65,14 +69,14 @@ static size_t element_bytes(int type) {
   }
 
 LAUNCHES(cusolverDnXpotrs)
-GENERIC(geqrf, factorisation(m, n), Any params, int64_t m, int64_t n, int type, Any a, Any lda, Any tau_type, Any tau,
+GENERIC(geqrf, reflections(m, n), Any params, int64_t m, int64_t n, int type, Any a, Any lda, Any tau_type, Any tau,
         Any compute_type, SIZES)
 GENERIC(potrf, factorisation(n, n), Any params, Any uplo, int64_t n, int type, Any a, Any lda, Any compute_type, SIZES)
 GENERIC(sytrs, factorisation(n, columns), Any uplo, int64_t n, int64_t columns, int type, Any a, Any lda, Any pivots,
         Any b_type, Any b, Any ldb, SIZES)
 GENERIC(syevd, eigenvectors(n), Any params, Any jobz, Any uplo, int64_t n, int type, Any a, Any lda, Any w_type, Any w,
         Any compute_type, SIZES)
-GENERIC(syevBatched, batch * eigenvectors(n), Any params, Any jobz, Any uplo, int64_t n, int type, Any a, Any lda,
+GENERIC(syevBatched, batch * small_eigenvectors(n), Any params, Any jobz, Any uplo, int64_t n, int type, Any a, Any lda,
         Any w_type, Any w, Any compute_type, SIZES, int64_t batch)
 GENERIC(geev, eigenvectors(n), Any params, Any jobvl, Any jobvr, int64_t n, int type, Any a, Any lda, Any w_type, Any w,
         Any vl_type, Any vl, Any ldvl, Any vr_type, Any vr, Any ldvr, Any compute_type, SIZES)

@@ -133,7 +133,7 @@ def script_has_a_bad_index(case: Case) -> Clues:
 
 def library_failed(case: Case) -> Clues:
     kind = case.crash.kind
-    if kind not in (Kind.CUBLAS, Kind.CUDNN):
+    if kind not in (Kind.CUBLAS, Kind.CUDNN, Kind.SOLVER):
         return
     if case.crash.says("_(NOT_SUPPORTED|BAD_PARAM|INVALID_VALUE|ARCH_MISMATCH|VERSION_MISMATCH)"):
         fix = remedies.SPLIT_THE_TENSOR if kind is Kind.CUDNN else remedies.MATCH_VERSIONS
@@ -142,6 +142,9 @@ def library_failed(case: Case) -> Clues:
         text = "cuBLAS often takes the blame for an embedding that was given an index out of range just before."
         yield Clue(_OTHER, 42 if case.phase is Phase.BACKWARD else 59, text, fixes=[remedies.CHECK_INDICES])
         yield Clue(Cause.OTHER_PROCESS, 42, "On a card that is full already, cuBLAS has no room to start.")
+    elif case.crash.says(r"cusolverDnCreate|cusparseCreate\(|ALLOC_FAILED") and kind is Kind.SOLVER:
+        text = "The library failed as it took memory of its own, for which it cannot use PyTorch's cache."
+        yield Clue(Cause.OTHER_PROCESS, 50, text, fixes=[remedies.EMPTY_THE_CACHE, remedies.FREE_THE_CARD])
     else:
         yield Clue(_OTHER, 51, "The message does not say that memory ran out.", fixes=[remedies.MATCH_VERSIONS])
 
