@@ -11,7 +11,8 @@ TITAN_RTX, T4, V100, RTX_3070 = 23_900, 14_770, 32_100, 7_780
 BERT = "bert_hidden_states.py --model bert-base --epochs 1"
 CLASSIFIER = "longformer_classifier.py --rows 128 --epochs 1"
 
-# For each script, 2% more than its rehearsed tensors, and about the least room in which it is said to fit.
+# For each script: 2% more than its rehearsed tensors, and about the least room in which it is said to fit.
+# Some RNNs also have a room between the two.
 EDGES = {
     "long_runs.py accelerate": (8_290, 11_630),
     "long_runs.py lightning": (8_020, 11_250),
@@ -35,7 +36,11 @@ EDGES = {
     "models.py resnext": (5_680, 7_040),
     "models.py volumes": (2_520, 3_540),
     "models.py lstm_small": (1_070, 1_510),
-    "models.py gru": (2_370, 2_910),
+    "models.py gru": (2_370, 2_910, 4_140),
+    "models.py lstm_wide": (1_950, 2_820, 3_320),
+    "models.py gru_deep": (3_440, 4_070, 5_390),
+    "models.py lstm_projected": (1_350, 1_650, 2_180),
+    "models.py elman": (910, 1_210, 1_730),
     "models.py deberta": (5_920, 8_010),
     "models.py checkpointed": (4_230, 5_470),
 }
@@ -100,7 +105,7 @@ CASES = [
     *_models("Convolutions", "resnet resnet_half resnet_channels_last vgg efficientnet convnext video segmentation"),
     *_models("Convolutions", "unet autoencoder whisper wav2vec2 mask_rcnn"),
     Case("Convolutions", "models.py resnet_tuned", 12_000),
-    *_models("RNNs", "lstm gru_packed"),
+    *_models("RNNs", "lstm gru gru_packed"),
     *_models("Transformers", "vit swin bert t5 gpt2 ddp llama llama_padded experts qlora int8"),
     *_models("Transformers", "int8_outliers beams"),
     *(
@@ -108,8 +113,10 @@ CASES = [
         for name in ("convolutions", "recurrences", "attention", "solvers", "small_matrices", "counts", "others")
     ),
     *(Case("Operators", f"drawn.py {name} {seed}") for name in ("convolutions", "recurrences") for seed in (0, 1)),
-    *_models("Held out", "densenet mobilenet regnet resnext volumes lstm_small gru deberta clip checkpointed"),
+    *_models("Held out", "densenet mobilenet regnet resnext volumes lstm_small deberta clip checkpointed"),
+    *_models("Held out", "lstm_wide gru_deep lstm_projected elman"),
     *(Case("Operators", f"drawn.py {name} 2") for name in ("convolutions", "recurrences")),
+    Case("Operators", "drawn.py recurrences 3"),
     *(Case("At the edge", script, room_mib) for script, rooms in EDGES.items() for room_mib in rooms),
     Case("A crowded card", "first_use.py", 8_000, is_guarded=True, is_crowded=True),
     Case("A crowded card", "long_runs.py trainer", 14_000, allocator="max_split_size_mb:128", is_crowded=True),

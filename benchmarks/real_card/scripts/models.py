@@ -151,6 +151,10 @@ FAMILIES |= {
     "lstm": lambda: recurrent(nn.LSTM(512, 1024, 3, batch_first=True, dropout=0.2), is_packed=False),
     "lstm_small": lambda: recurrent(nn.LSTM(512, 96, 2, batch_first=True, bidirectional=True), is_packed=False),
     "gru": lambda: recurrent(nn.GRU(512, 1536, batch_first=True), is_packed=False),
+    "lstm_wide": lambda: recurrent(nn.LSTM(512, 2048, batch_first=True), is_packed=False, autocast=HALF),
+    "gru_deep": lambda: recurrent(nn.GRU(512, 384, 4, bidirectional=True, dropout=0.1), is_packed=False),
+    "lstm_projected": lambda: recurrent(nn.LSTM(512, 1024, 2, proj_size=320), is_packed=True),
+    "elman": lambda: recurrent(nn.RNN(512, 640, 2), is_packed=False),
     "gru_packed": lambda: recurrent(nn.GRU(512, 768, 2, bidirectional=True), is_packed=True, autocast=HALF),
 }
 

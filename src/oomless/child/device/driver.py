@@ -32,6 +32,10 @@ def has_solved() -> bool:
     return ctypes.c_bool.in_dll(_library, "oomless_has_solved").value
 
 
+def largest_rnn_workspace_bytes() -> int:
+    return ctypes.c_size_t.in_dll(_library, "oomless_rnn_workspace_bytes").value
+
+
 def workspaces() -> list[int]:
     """Addresses of the blocks that PyTorch has lent to cuBLAS."""
     return [address for address in _workspaces if address]

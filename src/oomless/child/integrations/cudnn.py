@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oomless.child.device import kernels
+from oomless.child.device import driver, kernels
 from oomless.child.device.kernels import Kernel
+from oomless.child.process.lifecycle import lifecycle
 from oomless.child.tracking.tracker import allocator
 from oomless.common.units import MIB
 from oomless.protocol.channel import channel
+from oomless.protocol.events.process import EstimatedWorkspace
 
 _PARTIAL_SUMS_BYTES = 4 * MIB  # of the weight's gradient. An H100 mostly took 2 to 16
 _ESTIMATED = "cuDNN's workspaces depend on the card. They are estimated from those of an H100."
@@ -103,8 +105,11 @@ def _ctc(result: Any, scores: Tensor, *unused: Any) -> None:
     _borrow(scores.nbytes + 2 * 513 * 4 * scores.shape[0] * scores.shape[1], scores)
 
 
-def _rnn(*unused: Any) -> None:
-    channel.caveat(_ESTIMATED)  # cudnn_rnn.c gives the sizes
+def _note_rnns() -> None:
+    """cudnn_rnn.c gives their sizes."""
+    if size_bytes := driver.largest_rnn_workspace_bytes():
+        channel.caveat(_ESTIMATED)
+        channel.emit(EstimatedWorkspace(size_bytes))
 
 
 _AFTER: dict[str, Callable[..., None]] = {
@@ -114,7 +119,6 @@ _AFTER: dict[str, Callable[..., None]] = {
     "_scaled_dot_product_cudnn_attention_backward": _attention_backward,
     "_cudnn_ctc_loss": _ctc,
     "_cudnn_ctc_loss.Tensor": _ctc,
-    "_cudnn_rnn": _rnn,
 }
 
 
@@ -125,5 +129,6 @@ def _run(after: Callable[..., None], original: Kernel, keys: Any, *args: Any, **
 
 
 def install() -> None:
+    lifecycle.at_summary.append(_note_rnns)
     for name, after in _AFTER.items():
         kernels.in_front_of(name)(functools.partial(_run, after))

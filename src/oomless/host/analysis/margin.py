@@ -7,9 +7,11 @@ its reserved peak, and often the latter. Either of two bounds on the real reserv
 Each figure is the worst among the rows of its kind in benchmarks/accuracy, rounded up. A test holds them to those.
 """
 
+from dataclasses import dataclass
+
 from oomless.common.units import size
 from oomless.host.analysis.transcript import Transcript
-from oomless.protocol.events.process import LoadingRace, RoutedToExperts
+from oomless.protocol.events.process import EstimatedWorkspace, LoadingRace, RoutedToExperts
 from oomless.records.report import Peak, Report
 
 TIGHT_MARGIN = 0.10  # a real reserve above the rehearsed one
@@ -18,24 +20,33 @@ EXPERTS_MARGIN = 0.24  # the same, where a router sends tokens to experts
 MOST_OVERHEAD = 0.43  # a real reserve above the bytes in tensors. What a rehearsal holds beyond that is taken for cache
 
 
-def of(transcript: Transcript) -> float:
+@dataclass(frozen=True)
+class Margin:
+    share: float = TIGHT_MARGIN
+    # An estimated block that is a little larger in truth misses the segment that it found here, and takes a new one.
+    block_bytes: int = 0
+
+
+def of(transcript: Transcript) -> Margin:
+    block_bytes = max((event.size_bytes for event in transcript.of(EstimatedWorkspace)), default=0)
     if transcript.last(RoutedToExperts):
-        return EXPERTS_MARGIN
-    return RACE_MARGIN if transcript.last(LoadingRace) else TIGHT_MARGIN
+        return Margin(EXPERTS_MARGIN, block_bytes)
+    return Margin(RACE_MARGIN if transcript.last(LoadingRace) else TIGHT_MARGIN, block_bytes)
 
 
-def room_needed_bytes(peak: Peak, margin: float = TIGHT_MARGIN) -> float:
+def room_needed_bytes(peak: Peak, share: float = TIGHT_MARGIN) -> float:
     allocated_bytes = peak.allocated_bytes or 0
-    return min((peak.reserved_bytes or allocated_bytes) * (1 + margin), allocated_bytes * (1 + MOST_OVERHEAD))
+    return min((peak.reserved_bytes or allocated_bytes) * (1 + share), allocated_bytes * (1 + MOST_OVERHEAD))
 
 
-def why_too_small(report: Report, margin: float) -> str | None:
+def why_too_small(report: Report, margin: Margin) -> str | None:
     gpu, allocated_bytes = report.gpu, report.peak.allocated_bytes or 0
     reserved_bytes = report.peak.reserved_bytes or allocated_bytes
     room_bytes = gpu.capacity_bytes - gpu.context_bytes - gpu.occupied_bytes
-    if room_needed_bytes(report.peak, margin) <= room_bytes:
+    if room_needed_bytes(report.peak, margin.share) + margin.block_bytes <= room_bytes:
         return None
+    block = f" An RNN's workspace of about {size(margin.block_bytes)} may need new room." if margin.block_bytes else ""
     return (
         f"Only {size(max(room_bytes - reserved_bytes, 0))} is to spare beside the {size(reserved_bytes)} that PyTorch "
-        f"reserves. Real runs have reserved up to {margin:.0%} more than their rehearsals."
+        f"reserves. Real runs have reserved up to {margin.share:.0%} more than their rehearsals.{block}"
     )

@@ -115,15 +115,15 @@ def _why_tight(transcript: Transcript, report: Report) -> str | None:
     if ooms := sum(summary.ooms for summary in transcript.summaries):
         times = "once" if ooms == 1 else f"{ooms} times"
         return f"The card ran out of memory {times}. The script caught that and went on."
-    share = margin.of(transcript)
+    wanted = margin.of(transcript)
     if transcript.last(GotOver):  # the ledger's peak is then that of an attempt which failed
         is_alone = len(transcript.summaries) == 1
         return (
-            margin.why_too_small(report, share)
+            margin.why_too_small(report, wanted)
             if is_alone
             else "A card ran out of memory, and the guard got over that."
         )
-    return next(filter(None, (margin.why_too_small(_seen_from(card, report), share) for card in report.cards)), None)
+    return next(filter(None, (margin.why_too_small(_seen_from(card, report), wanted) for card in report.cards)), None)
 
 
 def _judged(request: Request, transcript: Transcript, report: Report, usages: list[device_usage.DeviceUsage]) -> Report:

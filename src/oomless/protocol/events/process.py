@@ -91,6 +91,13 @@ class RoutedToExperts(Event):
     """In the real run, the experts' loads change from step to step, and so do the sizes of their blocks."""
 
 
+@dataclass
+class EstimatedWorkspace(Event):
+    """The largest block whose size is an estimate, and that the real run cannot do without."""
+
+    size_bytes: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class HubError:
     kind: str  # the name of huggingface_hub's class

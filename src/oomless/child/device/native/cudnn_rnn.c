@@ -125,6 +125,8 @@ static bool is_persistent(const Network *net) {
   return net->algorithm != STANDARD || (net->hidden <= (net->gates > 1 ? 128 : 384) && net->outputs == net->hidden);
 }
 
+static size_t larger(size_t one, size_t other) { return one > other ? one : other; }
+
 // An estimate. It grows with one layer, since the layers take turns: its gates, its outputs and copies of its inputs.
 static size_t workspace_for_a_token(const Network *net, bool is_training, bool is_ragged) {
   size_t states = net->directions * net->hidden, inputs = net->directions * net->inputs;
@@ -133,9 +135,11 @@ static size_t workspace_for_a_token(const Network *net, bool is_training, bool i
   if (is_ragged) return forward;
   if (is_persistent(net))
     return (net->gates + turned + is_deep) * states + (net->gates > 1 ? 16 : 12) * net->hidden + (is_training ? 3 : 1) * inputs;
-  size_t backward = is_training * ((3 + turned + is_deep) * states + 3 * inputs);
-  return forward > backward ? forward : backward;
+  size_t backward = (3 + turned + is_deep) * states + 2 * inputs + larger(is_deep ? 0 : states / net->directions, inputs);
+  return larger(forward, is_training * backward);
 }
+
+size_t oomless_rnn_workspace_bytes;  // the largest, read from Python
 
 int cudnnGetRNNTempSpaceSizes(void *handle, const Network *net, int mode, const Sequences *sequences,
                               size_t *workspace_bytes, size_t *reserve_bytes) {
@@ -143,6 +147,7 @@ int cudnnGetRNNTempSpaceSizes(void *handle, const Network *net, int mode, const 
   size_t each = workspace_for_a_token(net, mode == TRAINING, sequences->tokens < sequences->padded_tokens);
   cudnnGetRNNWeightSpaceSize(handle, net, workspace_bytes);
   *workspace_bytes += cells * 8 * MIB + (sequences->tokens * each + cells * 10 * sequences->batch * net->hidden) * net->element_bytes;
+  oomless_rnn_workspace_bytes = larger(oomless_rnn_workspace_bytes, *workspace_bytes);
   if (reserve_bytes) *reserve_bytes = mode == TRAINING ? reserve(net, sequences) : 0;
   return 0;
 }
