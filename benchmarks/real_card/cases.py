@@ -105,7 +105,7 @@ CASES = [
     *_models("Convolutions", "resnet resnet_half resnet_channels_last vgg efficientnet convnext video segmentation"),
     *_models("Convolutions", "unet autoencoder whisper wav2vec2 mask_rcnn"),
     Case("Convolutions", "models.py resnet_tuned", 12_000),
-    *_models("RNNs", "lstm gru gru_packed"),
+    *_models("RNNs", "lstm lstm_small gru gru_packed"),
     *_models("Transformers", "vit swin bert t5 gpt2 ddp llama llama_padded experts qlora int8"),
     *_models("Transformers", "int8_outliers beams"),
     *(
@@ -113,7 +113,7 @@ CASES = [
         for name in ("convolutions", "recurrences", "attention", "solvers", "small_matrices", "counts", "others")
     ),
     *(Case("Operators", f"drawn.py {name} {seed}") for name in ("convolutions", "recurrences") for seed in (0, 1)),
-    *_models("Held out", "densenet mobilenet regnet resnext volumes lstm_small deberta clip checkpointed"),
+    *_models("Held out", "densenet mobilenet regnet resnext volumes deberta clip checkpointed"),
     *_models("Held out", "lstm_wide gru_deep lstm_projected elman"),
     *(Case("Operators", f"drawn.py {name} 2") for name in ("convolutions", "recurrences")),
     Case("Operators", "drawn.py recurrences 3"),

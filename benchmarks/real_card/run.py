@@ -31,8 +31,10 @@ def arguments() -> argparse.Namespace:
         "--jobs", type=int, default=1, help="cases at a time; those that are timed or crowded run alone"
     )
     parser.add_argument("--logs", type=Path, help="a folder to keep each case's output in")
-    parser.add_argument("--results", type=Path, default=HERE, help="the folder of the readings. Default: this one")
-    return parser.parse_intermixed_args()
+    parser.add_argument("--results", type=Path, help="the folder of the readings. Default: the card's, in results/")
+    options = parser.parse_intermixed_args()
+    options.results = options.results or HERE / "results" / find_card(options.gpu).key
+    return options
 
 
 class SharedCard:
@@ -79,17 +81,16 @@ def run(cases: list[Case], options: argparse.Namespace, logs: Path) -> None:
 def main() -> None:
     options = arguments()
     if options.action == "show":
-        tables = comparison.tables(
-            *(comparison.read(options.results / name) for name in (comparison.MEASURED, comparison.REHEARSED))
-        )
-        print("\n\n".join(f"{title}\n\n{table}" for title, table in tables.items()) or "No case has both readings.")
+        tables = comparison.tables(comparison.pairs(options.results), with_each_run=True)
+        print("\n\n".join(tables) or "No case has both readings.")
         return
     chosen = [case for case in CASES if any(fnmatch.filter([case.name, case.group], word) for word in options.cases)]
     if not chosen:
         sys.exit(f"No case or group matches {', '.join(options.cases)}. They are in cases.py.")
     with tempfile.TemporaryDirectory() as scratch:
         logs = (options.logs or Path(scratch)).resolve()
-        logs.mkdir(parents=True, exist_ok=True)
+        for folder in (logs, options.results):
+            folder.mkdir(parents=True, exist_ok=True)
         run(chosen, options, logs)
 
 
