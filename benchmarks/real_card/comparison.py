@@ -66,8 +66,12 @@ def _table(head: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, ["---"] * len(head), *rows)) if rows else ""
 
 
+def _signed(error: float) -> str:
+    return f"{round(error, 3) or 0:+.1%}"
+
+
 def _beside(rehearsed: float, measured: float) -> str:
-    return f"{rehearsed:,.0f} for {measured:,.0f} ({rehearsed / measured - 1:+.1%})" if measured else ""
+    return f"{rehearsed:,.0f} for {measured:,.0f} ({_signed(rehearsed / measured - 1)})" if measured else ""
 
 
 def _runs(pairs: list[Pair]) -> str:
@@ -87,7 +91,10 @@ def _peaks(pairs: list[Pair]) -> str:
     for group, members in groups.items():
         rows.append([group, str(len(members))])
         for errors in ([pair.error(key) for pair in members] for key in _PEAKS):
-            rows[-1] += [f"{statistics.median(map(abs, errors)):.1%}", f"{min(errors):+.1%} to {max(errors):+.1%}"]
+            rows[-1] += [
+                f"{statistics.median(map(abs, errors)):.1%}",
+                " to ".join(map(_signed, (min(errors), max(errors)))),
+            ]
     return _table(
         ["Runs that ended", "Runs", "Allocated: median error", "Extremes", "Reserved: median", "Extremes"], rows
     )

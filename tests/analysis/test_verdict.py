@@ -14,6 +14,7 @@ from oomless.protocol.events.base import decode, encode
 from oomless.protocol.events.memory import OutOfMemory, Summary
 from oomless.protocol.events.process import (
     Doubt,
+    EstimatedWorkspace,
     LoadingRace,
     MissedPatch,
     OwnFault,
@@ -84,9 +85,11 @@ def test_usage_error_from_the_script_is_raised():
         (1.16, [LoadingRace()], "tight"),
         (1.2, [LoadingRace()], "fits"),
         (1.2, [RoutedToExperts()], "tight"),
+        (1.2, [EstimatedWorkspace(1 << 10)], "fits"),
+        (1.2, [EstimatedWorkspace(1 << 30)], "tight"),
     ],
 )
-def test_margin_is_wider_where_loading_races_or_experts_are_routed(room, events, verdict):
+def test_margin_is_wider_where_the_real_reserve_is_less_sure(room, events, verdict):
     card = find_card("1GiB")
     capacity_bytes = card.context_bytes + int(room * judged("fits").peak.reserved_bytes)
     assert judged("fits", *events, card=replace(card, capacity_bytes=capacity_bytes)).verdict == verdict

@@ -502,6 +502,7 @@ def test_list_that_is_deleted_from_its_dict_begins_anew(project):
 
 TUPLES = {
     "a slice": ("past = (*past, item(1 << 20))[-400:]", 400),
+    "rising sizes": ("past = (*past, item((1 << 20) + 32 * at))[-100:]", 400),
     "a test": ("past = (past[1:] if len(past) >= 400 else past) + (item(1 << 20),)", 400),
     "a reset": ("past = (past if at % 400 else ()) + (item(1 << 20),)", 400),
     "a record": ("past = item(100 << 20), item(1), item(1), item(100 << 20)", 400),

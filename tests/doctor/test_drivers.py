@@ -196,4 +196,5 @@ def test_fit_is_set_against_the_card_only_if_that_is_the_one_rehearsed(machine):
     assert "but not GPU 1" in now("Tesla T4", 8, 9)
     assert "perhaps not GPU 1" in now("Tesla T4", 6, 9)
     assert now("Tesla T4", 5, 6) is None
+    assert now("Tesla T4", 3, 14) is None  # nearly all is cache
     assert now("Tesla P100", 8, 9) is None

@@ -1,6 +1,7 @@
 """What a script is told of values that a rehearsal does not compute, and what the report then says."""
 
 import pytest
+import small_loops
 
 SETUP = """
     import torch
@@ -209,3 +210,26 @@ def test_empty_tensor_that_a_permutation_fills_is_known(project):
         assert scattered.tolist() == put.tolist() == [1, 3, 0, 2]
     """
     project.rehearse(SETUP, script).fits()
+
+
+OFFSETS = {
+    "a statement": "if score > 0:\n        start = 0\n    else:\n        start = TOO_LONG - 8",
+    "an expression": "start = TOO_LONG - 8 if score > 0 else 0",
+    "a function": "start = offset(score)",
+}
+
+
+@pytest.mark.parametrize("choice", OFFSETS.values(), ids=OFFSETS)
+def test_branch_that_gives_a_zero_is_run_where_that_is_an_offset(project, choice):
+    script = f"""
+def offset(score):
+    if score > 0:
+        return 0
+    return TOO_LONG - 8
+
+for _ in range(100):
+    score = model(ones(4).cuda()).mean()
+    {choice}
+    step(ones(TOO_LONG)[start:])
+"""
+    assert project.rehearse(small_loops.SETUP, script).report["verdict"] == "out_of_memory"

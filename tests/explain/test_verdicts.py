@@ -162,3 +162,16 @@ def test_notebooks_line_is_found_behind_a_logging_prefix(prefix):
 def test_script_that_takes_flags_is_given_flags(command, script, change, tmp_path):
     log = command + (frames(*PLAIN) + message() if "--bs" in (script or "") else ORDINARY)
     assert any(fix.change.startswith(change) for fix in answer(log, script, tmp_path).findings[0].fixes)
+
+
+@pytest.mark.parametrize(
+    ("error", "first"),
+    [  # as an H100 worded them when PyTorch's cache held all of it
+        ("cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCreate(handle)`.", "other-process"),
+        ("cuFFT error: CUFFT_INTERNAL_ERROR", "not-memory"),
+    ],
+)
+def test_solver_that_fails_may_have_had_no_room(error, first):
+    report = answer(frames(*PLAIN) + f"RuntimeError: {error}\n")
+    assert (report.findings[0].cause, report.findings[0].confidence) == (first, "possible")
+    assert "on a full card" in report.meaning

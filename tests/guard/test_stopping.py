@@ -119,6 +119,10 @@ def failing(trainer, message, most_rows, from_step=0):
         NO_ENGINE.replace("GET", "FIND"),
         CUBLAS,
         "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        # As an H100 worded a library's first use, when PyTorch's cache held all of the card.
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR",
+        "cuFFT error: CUFFT_INTERNAL_ERROR",
+        "cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCreate(handle)`.",
         NVML.format("r", "CUDACachingAllocator"),
         NVML.format("DriverAPI::get()->nvmlInit_v2_()", "CUDACachingAllocator"),
     ],

@@ -60,9 +60,16 @@ def test_convolutions_norms_rnns_and_transforms_run_on_nvidias_libraries(project
 
 def test_convolution_with_no_room_for_its_workspace_goes_on_as_on_a_real_card(project):
     outcome = project.rehearse(
-        SETUP, "nn.Conv2d(16, 16, 1).cuda()(torch.ones(64, 16, 256, 256, device='cuda')).sum().backward()"
+        SETUP, "nn.Conv2d(16, 16, 3).cuda()(torch.ones(64, 16, 256, 256, device='cuda')).sum().backward()"
     )
     assert outcome.fits().notes("slower algorithm")
+
+
+def test_run_is_tight_without_room_for_its_rnns_workspace_twice(project):
+    script = "nn.LSTM(64, 64).cuda()(torch.ones(1000, {}, 64, device='cuda'))"
+    project.rehearse(SETUP, script.format(32)).fits()
+    report = project.rehearse(SETUP, script.format(80)).report
+    assert (report["verdict"], "RNN's workspace" in report["reason"]) == ("tight", True)
 
 
 @pytest.mark.parametrize(

@@ -102,3 +102,9 @@ def test_every_rate_is_of_a_listed_card_and_credits_its_sources():
 )
 def test_duration_is_no_more_exact_than_it_is_known(seconds, words):
     assert duration(seconds) == words
+
+
+def test_rnn_follows_cudnns_switch_for_tf32():
+    inputs = {"input": matrix(25_600, 1024, "float32"), "weight": matrix(8192, 1024, "float32")}
+    rnn = Operator(name="aten::_cudnn_rnn", inputs=inputs, outputs=[inputs["input"]])
+    assert ms("h100-sxm", rnn, conv_tf32=True) < ms("h100-sxm", rnn, conv_tf32=False, matmul_tf32=True) / 2

@@ -19,20 +19,17 @@ def _indices(like: Tensor, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.int64, device=like.device)
 
 
-def _known_results(name: str, tensor: Tensor, *rest: Any, **options: Any) -> Any:
-    """Return None if the operand is unknown."""
+def _can_be_counted(name: str, tensor: Tensor) -> bool:
     driver.synchronize()
-    if not shadows.is_known(tensor):
-        if assumptions.true_share.get() is None and shadows.contents(tensor) is None:
-            assumptions.note_largest_shape(name)
-        return None
-    found = kernels.op_named(name)(shadows.read(tensor), *rest, **options)
-    return tuple(part.to(tensor.device) for part in found) if isinstance(found, tuple) else found.to(tensor.device)
+    is_known = shadows.is_known(tensor)
+    if not is_known and assumptions.true_share.get() is None and shadows.contents(tensor) is None:
+        assumptions.note_largest_shape(name)
+    return is_known
 
 
 def _nonzero(original: Kernel, keys: Any, tensor: Tensor) -> Tensor:
-    if (known := _known_results("nonzero", tensor)) is not None:
-        return known
+    if _can_be_counted("nonzero", tensor):
+        return shadows.read(tensor).nonzero().to(tensor.device)
     _in_order = tensor.new_empty(0 if tensor.is_contiguous() else tensor.numel())
     count = math.ceil(ranges.most_true(tensor) * (assumptions.true_share.get() or 1))
     places = _indices(tensor, tensor.dim(), count).t()
@@ -46,8 +43,10 @@ def _nonzero_into(original: Kernel, keys: Any, tensor: Tensor, *, out: Tensor) -
 
 
 def _unique(name: str, original: Kernel, keys: Any, tensor: Tensor, *rest: Any) -> Any:
-    largest = _largest_unique(name, tensor, rest)
-    return _known_results(name, tensor, *rest) or largest
+    if not _can_be_counted(name, tensor):
+        return _largest_unique(name, tensor, rest)
+    _largest_unique(name, tensor, rest)  # for what it takes
+    return tuple(part.to(tensor.device) for part in kernels.op_named(name)(shadows.read(tensor), *rest))
 
 
 def _largest_unique(name: str, tensor: Tensor, rest: tuple[Any, ...]) -> tuple[Tensor, ...]:

@@ -337,8 +337,11 @@ class Path:
     def _unexplained_rises(self) -> list[bool]:
         if self.has_a_reason_to_vary:
             return []
-        works = itertools.pairwise(run.work_bytes for run in self.runs)
-        return [now > then for then, now in works if not math.isclose(now, then, rel_tol=0.05)]
+        joins = any(change.is_joined for change in self.runs[-1].changes.values())  # and so starts small in each pass
+        pairs = ((a, b) for a, b in itertools.pairwise(self.runs) if a.loop is b.loop or not joins)
+        return [
+            b.work_bytes > a.work_bytes for a, b in pairs if not math.isclose(a.work_bytes, b.work_bytes, rel_tol=0.05)
+        ]
 
     @property
     def _may_be_erratic(self) -> bool:

@@ -13,6 +13,7 @@ from oomless.child.script import syntax, user_code
 from oomless.common.user_code import LIBRARIES, is_ours
 
 _RELAYS = ("torch._tensor", "torch.overrides", "torch.utils._device")
+_GIVING_TRUTH = frozenset({"allclose", "equal", "index", "count", "sort", *dir(builtins)})
 
 
 def frames() -> Iterator[FrameType]:
@@ -61,6 +62,4 @@ def is_within_a_call(frame: FrameType) -> bool:
 def is_a_check(frame: FrameType) -> bool:
     """Return whether such a function returns no truth value, as `cholesky` only makes sure that it has succeeded."""
     called = set(map(syntax.called_name, running_nodes(frame.f_code, frame.f_lasti, frame.f_lineno)))
-    return is_within_a_call(frame) and called.isdisjoint(
-        {"allclose", "equal", "index", "count", "sort", *dir(builtins)}
-    )
+    return called.isdisjoint(_GIVING_TRUTH) and is_within_a_call(frame)

@@ -282,13 +282,16 @@ def _sizes_set_by(stack: tuple[tuple[str, frozenset[ast.AST]], ...]) -> Sizes:
     return trace.sizes
 
 
-def set_by_this_read() -> Sizes:
-    """Return what the value that is now being read does to sizes, as far as the source shows."""
+def set_by_this_read(outcomes: frozenset[ast.AST] = frozenset()) -> Sizes:
+    """Return what the value that is now being read does to sizes, as far as the source shows.
+
+    With `outcomes`, what those expressions of the reader's do in its place.
+    """
     stack: list[tuple[str, frozenset[ast.AST]]] = []
     for frame in reading.frames():
         if reading.is_core_library(frame):
             break
         if frame.f_code.co_name not in ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>") or not stack:
-            nodes = reading.running_nodes(frame.f_code, frame.f_lasti, frame.f_lineno)
+            nodes = (not stack and outcomes) or reading.running_nodes(frame.f_code, frame.f_lasti, frame.f_lineno)
             stack += [(frame.f_code.co_filename, nodes)] if nodes else []
     return _sizes_set_by(tuple(stack))

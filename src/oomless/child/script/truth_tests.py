@@ -29,6 +29,7 @@ class Test:
     purpose: Purpose
     going_on: bool  # the tensor's value with which the check passes, nothing is left, or the body runs
     may_resize: bool  # its branches may hand on a tensor of another size
+    zeros: frozenset[ast.AST]  # that one of them gives in place of any work
 
 
 @functools.cache
@@ -54,6 +55,17 @@ def _is_zero(value: ast.expr | None) -> bool:
 
 def _is_idle(body: list[ast.stmt]) -> bool:
     return bool(body) and all(isinstance(each, (ast.Assign, ast.Return)) and _is_zero(each.value) for each in body)
+
+
+def _zeros(statement: _Tester) -> frozenset[ast.AST]:
+    idle: list[ast.AST] = []
+    if isinstance(statement, ast.IfExp):
+        idle += filter(_is_zero, (statement.body, statement.orelse))
+    elif isinstance(statement, ast.If):
+        idle += (each for body in filter(_is_idle, (statement.body, statement.orelse)) for each in body)
+    return frozenset(
+        node for each in idle for node in ast.walk(each) if isinstance(node, ast.Constant) and _is_zero(node)
+    )
 
 
 def _may_be_a_layer(function: ast.expr) -> bool:
@@ -131,5 +143,5 @@ def at(filename: str, line: int) -> Test | None:
     for statement in _tests_in(reading.tree_of(filename)):
         if statement.test.lineno <= line <= (statement.test.end_lineno or 0):
             purpose, outcome = _judged(statement)
-            return Test(purpose, outcome != _is_negated(statement.test), _may_resize(statement))
+            return Test(purpose, outcome != _is_negated(statement.test), _may_resize(statement), _zeros(statement))
     return None

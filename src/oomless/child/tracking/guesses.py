@@ -1,6 +1,7 @@
 """Choose what the script is told of an unknown value, and say how far that can be trusted."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from types import CodeType, FrameType
 from typing import Any
 
@@ -56,6 +57,16 @@ def _ordinary_token(tensor: Tensor) -> int | None:
     return (bounds.low + bounds.high) // 2 if is_tested else None
 
 
+def _test_at(reader: FrameType) -> truth_tests.Test | None:
+    """A zero stands for no work only if it is no offset, size or mode."""
+    test = truth_tests.at(reader.f_code.co_filename, reader.f_lineno)
+    if test is None or not test.zeros:
+        return test
+    found = sizes.set_by_this_read(test.zeros)
+    is_used = found.trend or any(map(truth_tests.runs_a_layer, found.choices))
+    return replace(test, purpose=Purpose.CHOOSES) if is_used else test
+
+
 class Guesses:
     def __init__(self, timeline: Timeline, modules: ModuleCalls, allocator: Allocator) -> None:
         self._timeline, self._modules, self._allocator = timeline, modules, allocator
@@ -76,7 +87,7 @@ class Guesses:
         asks = bounds.asks if (bounds := shadows.range_of(tensor)) else None
         if is_truth and values.running_operation():  # a kernel checks its operands
             return asks == "all"
-        test = truth_tests.at(reader.f_code.co_filename, reader.f_lineno) if is_truth else None
+        test = _test_at(reader) if is_truth else None
         if test is not None and test.purpose is Purpose.COMPLAINS:
             return test.going_on
         if self._timeline.position.phase == "save" and reading.is_core_library(reader):

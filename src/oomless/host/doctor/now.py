@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from oomless.common.errors import OomlessError
 from oomless.common.units import size
+from oomless.host.analysis import margin
 from oomless.host.doctor.examine import examine
 from oomless.host.doctor.terminal import describe
 from oomless.host.gpus import find_card
 from oomless.host.gpus.own import card_for
 from oomless.records.doctor import CardState
-from oomless.records.report import CardPeak, Cause, Confidence, Finding, Fix, Report, Verdict
+from oomless.records.report import CardPeak, Cause, Confidence, Finding, Fix, Peak, Report, Verdict
 
 _MOST_HOLDERS = 3
 
@@ -54,7 +55,10 @@ def against_the_card_now(report: Report, is_named: bool) -> Report:
         card = cards.get(need.index)
         if card is not None and card.is_unified:  # the script's RAM comes out of the same memory
             need = replace(need, used_bytes=need.used_bytes + (report.peak.host_bytes or 0))
-        if card is None or card.free_bytes is None or card.free_bytes >= need.used_bytes:
+        # A run with room to spare holds cache that it can do without.
+        peak = Peak(need.allocated_bytes, need.reserved_bytes)
+        wanted_bytes = need.used_bytes - max(need.reserved_bytes - round(margin.room_needed_bytes(peak)), 0)
+        if card is None or card.free_bytes is None or card.free_bytes >= wanted_bytes:
             continue
         if is_named and not _is_the_rehearsed(card, report):
             continue
@@ -62,7 +66,7 @@ def against_the_card_now(report: Report, is_named: bool) -> Report:
         is_certain = card.free_bytes < need.used_bytes - (need.reserved_bytes - need.allocated_bytes)
         reason = (
             f"It fits an empty card, but {'not' if is_certain else 'perhaps not'} {card.label} as it is now: "
-            f"the run takes {size(need.used_bytes)}, and {size(card.free_bytes)} is free."
+            f"the run takes {size(wanted_bytes)}, and {size(card.free_bytes)} is free."
         )
         findings = [_finding(card, is_certain)] if card.holders or card.unlisted_bytes else []
         caveats = list(dict.fromkeys(filter(None, [reason, report.reason, *report.caveats])))

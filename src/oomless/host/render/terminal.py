@@ -141,10 +141,10 @@ def _rows(report: Report) -> Iterator[Row]:
         yield "Where", plain(str(SourceLine(failure.file, failure.line, failure.cell)))
     if report.reason:
         yield "Why", plain(report.reason)
-    if report.time:
-        yield "Time", plain(timing.sentence(report.time)).append(f"\n{timing.LEFT_OUT}", "dim")
     for at, finding in enumerate(report.findings[:_MOST_FINDINGS]):
         yield from finding_rows(finding, is_first=not at)
+    if report.time:
+        yield "Time", plain(timing.sentence(report.time)).append(f"\n{timing.LEFT_OUT}", "dim")
 
 
 def labelled(rows: Iterable[Row]) -> list[RenderableType]:

@@ -36,6 +36,7 @@ class Demand:
     flops: float = 0  # of a product
     dtype: str = "float32"  # of a product
     elements: float = 0  # that are worked on one by one
+    is_recurrent: bool = False
 
 
 def _elements(operand: Operand) -> int:
@@ -141,7 +142,13 @@ def _recurrent(operator: Operator) -> Demand:
     """Each weight meets each token once, and twice more on the way back."""
     tokens, weights = math.prod(operator.inputs["input"].shape[:-1]), operator.inputs["weight"]
     flops = 2 * tokens * _elements(weights) * (2 if "backward" in operator.name else 1)
-    return Demand(kind=Kind.MISALIGNED_MATMUL, flops=flops, dtype=weights.dtype, size_bytes=_all_bytes(operator))
+    return Demand(
+        kind=Kind.MISALIGNED_MATMUL,
+        flops=flops,
+        dtype=weights.dtype,
+        size_bytes=_all_bytes(operator),
+        is_recurrent=True,
+    )
 
 
 def _is_dense(operand: Operand) -> bool:

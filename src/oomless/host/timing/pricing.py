@@ -54,7 +54,8 @@ class Pricing:
     def _tflops(self, demand: Demand, mix: Mix) -> float:
         rates, dtype = self._rates, demand.dtype
         if dtype == "float32":
-            allows_tf32 = mix.conv_tf32 if demand.kind is Kind.CONVOLUTION else mix.matmul_tf32
+            is_cudnns = demand.kind is Kind.CONVOLUTION or demand.is_recurrent  # which has a switch of its own
+            allows_tf32 = mix.conv_tf32 if is_cudnns else mix.matmul_tf32
             if demand.kind is Kind.EFFICIENT_ATTENTION:  # three TF32 products stand for one of float32
                 return max(rates.tf32_tflops / 3, rates.float32_tflops)
             return rates.tf32_tflops if allows_tf32 else rates.float32_tflops
