@@ -60,7 +60,7 @@ def _is_idle(body: list[ast.stmt]) -> bool:
 def _zeros(statement: _Tester) -> frozenset[ast.AST]:
     idle: list[ast.AST] = []
     if isinstance(statement, ast.IfExp):
-        idle += filter(_is_zero, (statement.body, statement.orelse))
+        idle += (each for each in (statement.body, statement.orelse) if _is_zero(each))
     elif isinstance(statement, ast.If):
         idle += (each for body in filter(_is_idle, (statement.body, statement.orelse)) for each in body)
     return frozenset(
