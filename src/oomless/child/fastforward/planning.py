@@ -144,15 +144,17 @@ class Planner:
             channel.caveat(f"Each turn at {place.loop.place} has other data. What was not read may be larger.")
         return has_time
 
+    def _trains(self, place: Place) -> bool:
+        return self._recorder.meters["passes"] in place.arrival.runs[-1].changes
+
     def _is_held(self, place: Place) -> bool:
         loop, notes, arrival = place.loop, place.notes, place.arrival
         if arrival.depth <= place.depth or notes.lookups.position < notes.resting_until:
             return True
         if loop.cursor is not None and not loop.cursor.is_skippable:
             return True
-        run = arrival.runs[-1]
-        taken = [source for name, source in place.sources.items() if name in run.sources]
-        trains = self._recorder.meters["passes"] in run.changes
+        taken = [source for name, source in place.sources.items() if name in arrival.runs[-1].sources]
+        trains = self._trains(place)
         if trains and any(stretcher.is_for(source.data) for source in taken):
             return True
         return not loop.is_over_epochs and any(source.is_held(trains) for source in taken)
@@ -252,7 +254,7 @@ class Planner:
             with extents.looking_up(
                 place.snapshot.dictionaries, place.snapshot.tables.values() if place.loop.is_users else ()
             ):
-                skippable = source.skippable(count + 1, (self._phase, place.arrival))
+                skippable = source.skippable(count + 1, (self._phase, place.arrival), self._trains(place))
             if skippable <= count:
                 bounds[taken], has_changed = plain(source.taken) + skippable, True
             if plain(source.total) != place.values[total]:  # reading ahead has found its end

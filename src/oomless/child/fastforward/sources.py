@@ -22,6 +22,7 @@ UNKNOWN_TOTAL = 1 << 60
 READING_SECONDS = 8.0  # for each dataset, over the whole run
 LEAST_READING_SECONDS = 0.05
 _MIXED_BATCHES = 12  # of unequal size are run in their own order, which is what fragments the allocator's cache
+_RECORD_BATCHES = 8  # that are larger than all before them are run too: each leaves segments of its own behind
 _RECENT_BATCHES = 64
 _BY_ROWS = (0, "full", "padded", "square", "text", "together", extents.WITHIN)  # sizes that go with the number of rows
 
@@ -48,6 +49,8 @@ class Data:
         self.held: Held | None = None
         self.heaviest_runs: dict[Hashable, int] = {}  # the elements that were held together, in each phase
         self.recent_elements: collections.deque[int] = collections.deque(maxlen=_RECENT_BATCHES)
+        self.most_elements = 0  # in one batch that was run
+        self.records_left = _RECORD_BATCHES
         self.is_of_settings = False  # each item has a loop of its own
         self.seconds_left = READING_SECONDS
         self.latest: Extent = {}
@@ -68,6 +71,7 @@ class Data:
         self.note(extent)
         size, before, most = map(extents.elements, (extent, self.latest, self.largest))
         self.recent_elements.append(size)
+        self.most_elements = max(self.most_elements, size)
         self.is_at_outlier = size >= most and 0 < 2 * before < size
         self.latest, self.batches_run = extent, self.batches_run + 1
         for sizes in (self._run.setdefault(phase, {}), self.largest):
@@ -108,6 +112,7 @@ class Source(Followed):
         self._data = data
         self._phase: Hashable = None
         self._stops: set[int] = set()
+        self._record: int | None = None
         self._runs_until = 0
         self._run = range(0), 0  # of batches that are held together, and its elements
         self._elements: dict[int, int] = {}  # by position, of batches that were read ahead with no eye to their size
@@ -124,7 +129,7 @@ class Source(Followed):
     def is_held(self, trains: bool) -> bool:
         return self.is_probing or (trains and self._data.is_varied and self._data.batches_run < _MIXED_BATCHES)
 
-    def skippable(self, count: int, phase: Hashable) -> int:
+    def skippable(self, count: int, phase: Hashable, trains: bool) -> int:
         """Return how many of the next `count` batches can be skipped."""
         position = plain(self.position)
         if self.is_probing:
@@ -132,8 +137,19 @@ class Source(Followed):
         self._phase = phase
         self._stops = self._find_stops(position, end := min(position + count, plain(self.total)))
         self._run = self._heavier_run(range(position, end))
-        self._stops.update(self._run[0][:1])
+        self._record = self._next_record(range(position, end)) if trains else None
+        self._stops.update(self._run[0][:1], {self._record} - {None})
         return int(min(self._stops, default=position + count) - position)
+
+    def _next_record(self, ahead: range) -> int | None:
+        """Where there are too many, as in sorted data, they are taken at even distances."""
+        data, records = self._data, []
+        most = data.most_elements
+        for at, size in sorted(self._sizes().items()) if data.is_varied and data.records_left else ():
+            if size > most and at in ahead:
+                records.append(at)
+                most = size
+        return records[(len(records) - 1) // data.records_left] if records else None
 
     def _heavier_run(self, ahead: range) -> tuple[range, int]:
         data = self._data
@@ -165,6 +181,7 @@ class Source(Followed):
             self._runs_until = max(self._runs_until, plain(self.position) + 2)
         if plain(self.position) in self._run[0][:1]:
             self._runs_until, self._data.heaviest_runs[self._phase] = self._run[0].stop + 1, self._run[1]
+        self._data.records_left -= plain(self.position) == self._record
         self._data.note_run(extent, self._phase)
         self.position += 1
         self.taken += 1
