@@ -96,4 +96,5 @@ def _summary() -> Summary | None:
         ooms=ooms.count,
         backwards_since_oom=timeline.tally.backwards - ooms.backwards_at_last,
         host_bytes=ram.peak_bytes(),
+        retries=allocator.retries(),
     )

@@ -112,7 +112,7 @@ class Source(Followed):
         self._data = data
         self._phase: Hashable = None
         self._stops: set[int] = set()
-        self._record: int | None = None
+        self._record: list[int] = []  # the position of the next, if there is one
         self._runs_until = 0
         self._run = range(0), 0  # of batches that are held together, and its elements
         self._elements: dict[int, int] = {}  # by position, of batches that were read ahead with no eye to their size
@@ -137,11 +137,11 @@ class Source(Followed):
         self._phase = phase
         self._stops = self._find_stops(position, end := min(position + count, plain(self.total)))
         self._run = self._heavier_run(range(position, end))
-        self._record = self._next_record(range(position, end)) if trains else None
-        self._stops.update(self._run[0][:1], {self._record} - {None})
+        self._record = self._next_record(range(position, end)) if trains else []
+        self._stops.update(self._run[0][:1], self._record)
         return int(min(self._stops, default=position + count) - position)
 
-    def _next_record(self, ahead: range) -> int | None:
+    def _next_record(self, ahead: range) -> list[int]:
         """Where there are too many, as in sorted data, they are taken at even distances."""
         data, records = self._data, []
         most = data.most_elements
@@ -149,7 +149,7 @@ class Source(Followed):
             if size > most and at in ahead:
                 records.append(at)
                 most = size
-        return records[(len(records) - 1) // data.records_left] if records else None
+        return records[(len(records) - 1) // data.records_left :][:1] if records else []
 
     def _heavier_run(self, ahead: range) -> tuple[range, int]:
         data = self._data
@@ -181,7 +181,7 @@ class Source(Followed):
             self._runs_until = max(self._runs_until, plain(self.position) + 2)
         if plain(self.position) in self._run[0][:1]:
             self._runs_until, self._data.heaviest_runs[self._phase] = self._run[0].stop + 1, self._run[1]
-        self._data.records_left -= plain(self.position) == self._record
+        self._data.records_left -= plain(self.position) in self._record
         self._data.note_run(extent, self._phase)
         self.position += 1
         self.taken += 1

@@ -71,6 +71,9 @@ class Allocator:
         """All that was ever asked for."""
         return sum(_read_stats(device)["requested_bytes"]["all"]["allocated"] for device in self.devices())
 
+    def retries(self) -> int:
+        return sum(_read_stats(device)["num_alloc_retries"] for device in self.devices())
+
     def fullest_device(self) -> int:
         return min(self.devices(), key=lambda device: nvml.memory(driver.card_of(device))[1], default=0)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from oomless.common.units import size
 from oomless.host.analysis.transcript import Transcript
+from oomless.protocol.events.coverage import Covered
 from oomless.protocol.events.process import EstimatedWorkspace, LoadingRace, RoutedToExperts
 from oomless.records.report import Peak, Report
 
@@ -25,13 +26,16 @@ class Margin:
     share: float = TIGHT_MARGIN
     # An estimated block that is a little larger in truth misses the segment that it found here, and takes a new one.
     block_bytes: int = 0
+    # Batches of varied size have filled the card with cache. Where the skipped ones would leave gaps is then chance.
+    is_reserve_unsure: bool = False
 
 
 def of(transcript: Transcript) -> Margin:
     block_bytes = max((event.size_bytes for event in transcript.of(EstimatedWorkspace)), default=0)
-    if transcript.last(RoutedToExperts):
-        return Margin(EXPERTS_MARGIN, block_bytes)
-    return Margin(RACE_MARGIN if transcript.last(LoadingRace) else TIGHT_MARGIN, block_bytes)
+    share = RACE_MARGIN if transcript.last(LoadingRace) else TIGHT_MARGIN
+    is_varied = any(data.is_varied for covered in transcript.of(Covered) for data in covered.data)
+    is_unsure = is_varied and any(summary.retries and summary.skipped for summary in transcript.summaries)
+    return Margin(EXPERTS_MARGIN if transcript.last(RoutedToExperts) else share, block_bytes, is_unsure)
 
 
 def room_needed_bytes(peak: Peak, share: float = TIGHT_MARGIN) -> float:
@@ -43,6 +47,11 @@ def why_too_small(report: Report, margin: Margin) -> str | None:
     gpu, allocated_bytes = report.gpu, report.peak.allocated_bytes or 0
     reserved_bytes = report.peak.reserved_bytes or allocated_bytes
     room_bytes = gpu.capacity_bytes - gpu.context_bytes - gpu.occupied_bytes
+    if margin.is_reserve_unsure and allocated_bytes * (1 + MOST_OVERHEAD) > room_bytes:
+        return (
+            "Batches of varied size fill the card with PyTorch's cache, and the run goes on only by giving it back. "
+            "Steps that were skipped may leave gaps that it cannot give back."
+        )
     if room_needed_bytes(report.peak, margin.share) + margin.block_bytes <= room_bytes:
         return None
     block = f" An RNN's workspace of about {size(margin.block_bytes)} may need new room." if margin.block_bytes else ""

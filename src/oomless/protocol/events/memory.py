@@ -190,3 +190,4 @@ class Summary(Event):
     ooms: int
     backwards_since_oom: int
     host_bytes: int
+    retries: int = 0  # requests that the card refused, after which the allocator gave its cache back
