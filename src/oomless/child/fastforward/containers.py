@@ -190,7 +190,7 @@ def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tu
     if not repeats or next(tensors_of(repeats[-1][1]), None) is None:
         return len(repeats), None
     most_bytes += allocator.level().allocated_bytes
-    with contextlib.suppress(torch.cuda.OutOfMemoryError, TypeError), allocator.probing():
+    with contextlib.suppress(torch.cuda.OutOfMemoryError), allocator.probing():
         for count, (key, item) in enumerate(repeats[: most_copies()]):
             if count % 8 == 1 and allocator.level().allocated_bytes >= most_bytes:
                 break
