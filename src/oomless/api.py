@@ -134,9 +134,9 @@ def check(
     from oomless.host.run import environment
 
     environment.require_platform()
+    from oomless.host.busy_card import against_the_card_now
     from oomless.host.check import check as run_check
     from oomless.host.cli import output
-    from oomless.host.doctor.now import against_the_card_now
 
     if isinstance(args, (str, bytes, Mapping)):
         raise OomlessError(f"args takes a list, such as ['--epochs', 3], not {args!r}.")

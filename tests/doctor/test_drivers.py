@@ -15,9 +15,9 @@ from rich.console import Console
 from schemas import validated
 
 from oomless.common.units import GIB
+from oomless.host.busy_card import against_the_card_now
 from oomless.host.doctor import processes, terminal
 from oomless.host.doctor.examine import examine
-from oomless.host.doctor.now import against_the_card_now
 from oomless.records import as_json
 from oomless.records.report import Gpu, Peak, Report, Verdict
 

@@ -11,8 +11,8 @@ from nvml_library import Device
 
 from oomless.common.errors import OomlessError
 from oomless.common.units import GIB, MIB
+from oomless.host.busy_card import against_the_card_now
 from oomless.host.doctor.examine import examine
-from oomless.host.doctor.now import against_the_card_now
 from oomless.host.gpus import own_card, saved
 from oomless.records.report import Gpu, Peak, Report, Verdict
 

@@ -26,8 +26,8 @@ def check(
     """
     environment.require_platform()
     # These need Linux even to be imported.
+    from oomless.host.busy_card import against_the_card_now
     from oomless.host.check import check as run_check
-    from oomless.host.doctor.now import against_the_card_now
 
     request = shared.request(context.meta["target"], shared.gpu)
     report = shared.run(request, lambda listener: run_check(request, listener, verify))
