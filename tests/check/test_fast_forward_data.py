@@ -456,17 +456,22 @@ def test_batch_that_a_step_picks_by_its_numbers_is_run(project, change, test):
 VARIED = """
     torch.manual_seed(1)
     lengths = (torch.randn(1600) * 0.6 + 8).exp().clamp(8, 30_000).long()
-    for batch in DataLoader([ones(length) for length in lengths], 2, shuffle=True, collate_fn=padded):
+    rows = [ones(length) for length in lengths]
+    for batch in {}:
         step(batch)
 """
+SHUFFLED = "DataLoader(rows, 2, shuffle=True, collate_fn=padded)"
 
 
-def test_batches_that_are_larger_than_all_before_set_the_reserve_as_in_a_full_run(project):
-    skipping, full = project.rehearse_both_ways(SETUP, VARIED, gpu="t4")
+@pytest.mark.parametrize(
+    "batches", [SHUFFLED, "[row[None] for row in rows[:800]]", "(row[None] for row in rows[:800])"]
+)
+def test_batches_that_are_larger_than_all_before_set_the_reserve_as_in_a_full_run(project, batches):
+    skipping, full = project.rehearse_both_ways(SETUP, VARIED.format(batches), gpu="t4")
     assert skipping.report["steps_run"] < 60
     assert skipping.report["peak"]["reserved_bytes"] == full.report["peak"]["reserved_bytes"]
 
 
 def test_varied_batches_that_fill_the_card_with_cache_are_tight(project):
-    report = project.rehearse(SETUP, VARIED, gpu="850MiB").report
+    report = project.rehearse(SETUP, VARIED.format(SHUFFLED), gpu="850MiB").report
     assert (report["verdict"], "giving it back" in report["reason"]) == ("tight", True)

@@ -22,7 +22,7 @@ UNKNOWN_TOTAL = 1 << 60
 READING_SECONDS = 8.0  # for each dataset, over the whole run
 LEAST_READING_SECONDS = 0.05
 _MIXED_BATCHES = 12  # of unequal size are run in their own order, which is what fragments the allocator's cache
-_RECORD_BATCHES = 8  # that are larger than all before them are run too: each leaves segments of its own behind
+RECORD_BATCHES = 8  # that are larger than all before them are run too: each leaves segments of its own behind
 _RECENT_BATCHES = 64
 _BY_ROWS = (0, "full", "padded", "square", "text", "together", extents.WITHIN)  # sizes that go with the number of rows
 
@@ -50,7 +50,7 @@ class Data:
         self.heaviest_runs: dict[Hashable, int] = {}  # the elements that were held together, in each phase
         self.recent_elements: collections.deque[int] = collections.deque(maxlen=_RECENT_BATCHES)
         self.most_elements = 0  # in one batch that was run
-        self.records_left = _RECORD_BATCHES
+        self.records_left = RECORD_BATCHES
         self.is_of_settings = False  # each item has a loop of its own
         self.seconds_left = READING_SECONDS
         self.latest: Extent = {}
@@ -145,11 +145,15 @@ class Source(Followed):
         """Where there are too many, as in sorted data, they are taken at even distances."""
         data, records = self._data, []
         most = data.most_elements
-        for at, size in sorted(self._sizes().items()) if data.is_varied and data.records_left else ():
+        for at, size in sorted(self._possible_records().items()) if data.is_varied and data.records_left else ():
             if size > most and at in ahead:
                 records.append(at)
                 most = size
         return records[(len(records) - 1) // data.records_left :][:1] if records else []
+
+    def _possible_records(self) -> dict[int, int]:
+        """Return the elements of batches that were read ahead and can still be served, by position."""
+        return self._sizes()
 
     def _heavier_run(self, ahead: range) -> tuple[range, int]:
         data = self._data

@@ -9,7 +9,7 @@ from typing import Any
 
 from oomless.child.fastforward import containers, extents
 from oomless.child.fastforward.extents import Extent, Maxima
-from oomless.child.fastforward.sources import UNKNOWN_TOTAL, Data, Source, effort_seconds
+from oomless.child.fastforward.sources import RECORD_BATCHES, UNKNOWN_TOTAL, Data, Source, effort_seconds
 from oomless.child.fastforward.survey import Survey
 from oomless.child.fastforward.traced import Test, plain, tape
 from oomless.runtime.hooks.patching import relay
@@ -33,6 +33,7 @@ class Stream(Source):
         self._last: collections.deque[tuple[int, tuple[Any, Extent]]] = collections.deque(maxlen=_LAST_ITEMS)
         self._read = 0
         self._kept: dict[int, tuple[Any, Extent]] = {}
+        self._records: dict[int, int] = {}  # the elements of those that are larger than all before, by position
         self._usual: tuple[Any, Extent] = None, {}
         self._of_each_size: dict[int, tuple[Any, Extent]] = {}  # to stand for the rest, where steps keep memory
         self._tests: list[Test] = []  # that making an item took, as of a step that the script has told its dataset
@@ -126,7 +127,15 @@ class Stream(Source):
         self._data.note(extent := self.measure(item))
         self._note_elements(self._read, extent)
         self._data.rows_read += _rows_in(extent)
+        most = next(reversed(self._records.values()), self._data.most_elements)
+        if self._data.records_left and (size := extents.elements(extent)) > most and not containers.card_bytes(item):
+            if len(self._records) > 2 * RECORD_BATCHES:
+                self._records = dict(list(self._records.items())[::2])
+            self._records[self._read] = size
         return extent
+
+    def _possible_records(self) -> dict[int, int]:
+        return self._records
 
     def _take_in(self, item: Any, maxima: Maxima, is_late: bool) -> None:
         extent = self._measure_ahead(item)
@@ -134,8 +143,8 @@ class Stream(Source):
         if size >= 0 and size not in self._of_each_size and not containers.card_bytes(item):
             self._of_each_size[size] = copy.copy(item), extent
         self._last.append((self._read, (item, extent)))
-        if maxima.add(self._read, extent):
-            stops = maxima.positions
+        if maxima.add(self._read, extent) or self._read in self._records:
+            stops = maxima.positions | self._records.keys()
             self._kept = {at: kept for at, kept in self._kept.items() if at in stops} | {self._read: (item, extent)}
 
 

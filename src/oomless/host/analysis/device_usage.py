@@ -15,7 +15,7 @@ from oomless.protocol.events.ranks import StandsFor
 from oomless.protocol.ledger import Account
 from oomless.records.report import CardPeak, Gpu
 
-# What the real driver and NVIDIA's libraries keep in RAM. Real runs on an H100 mostly held 70 to 500 MiB more.
+# What the real driver and NVIDIA's libraries keep in RAM. Nine in ten runs on an H100 held at most this much more.
 _CUDA_HOST_BYTES = 500 * MIB
 
 
