@@ -19,7 +19,8 @@ def test_ram_that_is_held_at_different_times_is_not_added_up(project):
         gpu="t4",
     )
     resident_bytes = int(outcome.fits().log.split("resident")[1].split()[0])
-    assert outcome.report["peak"]["host_bytes"] == pytest.approx(resident_bytes + 4 * 20_000**2, rel=0.05)
+    weights_and_driver_bytes = 4 * 20_000**2 + (500 << 20)
+    assert outcome.report["peak"]["host_bytes"] == pytest.approx(resident_bytes + weights_and_driver_bytes, rel=0.05)
 
 
 def test_outputs_of_skipped_batches_and_the_batches_of_workers_count_against_the_ram(project):
