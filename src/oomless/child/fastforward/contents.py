@@ -36,6 +36,8 @@ def _counts(rows: Any, mark: int) -> Any:
     """Return how many in each row differ from the mark. A large table is not copied whole."""
     if rows.size <= _COUNTED_AT_ONCE or len(rows) == 1:
         return (rows != mark).sum(1)
+    if not rows.strides[0]:  # one row, expanded
+        return _counts(rows[:1], mark).repeat(len(rows))
     return sys.modules["numpy"].concatenate(
         [_counts(half, mark) for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :])]
     )
