@@ -79,3 +79,18 @@ def test_each_collective_gives_true_values_or_none(job, backend, ranks):
     job.write("train.py", EVERY_COLLECTIVE)
     outcome = job.torchrun(2, backend, ranks, options=["--ranks", ranks]).fits()
     assert outcome.notes("NCCL's own buffers are an estimate") == (backend == "nccl")
+
+
+def test_gloo_may_free_a_tensor_while_the_next_collective_starts(job):
+    job.write(
+        "train.py",
+        """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        torch.ones(1, device="cuda")
+        for _ in range(300):
+            dist.all_gather([torch.empty(1), torch.empty(1)], torch.ones(1), async_op=True)
+        dist.barrier()
+        """,
+    )
+    job.torchrun(2, options=["--ranks", "all", "--full", "--timeout", "60"]).fits()

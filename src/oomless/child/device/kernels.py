@@ -36,14 +36,18 @@ def cuda_op_names() -> set[str]:
     return {name.removeprefix("aten::") for name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")}
 
 
+def _observed(name: str, kernel: Kernel) -> Kernel:
+    for observe in observers:
+        kernel = observe(name, kernel)
+    return kernel
+
+
 def replace(name: str, key: str, make: Callable[[Kernel], Kernel]) -> None:
     """Register `make(kernel)` in place of the op's present kernel."""
     namespace, _, name = (name if "::" in name else f"aten::{name}").partition("::")
     original = _ours.get((namespace, name, key)) or torch.library.get_kernel(f"{namespace}::{name}", key).call_boxed
     kernel = relay(make(original))
-    for observe in observers if key == "CUDA" else ():
-        kernel = observe(f"{namespace}::{name}", kernel)
-    _ours[namespace, name, key] = kernel
+    _ours[namespace, name, key] = kernel = _observed(f"{namespace}::{name}", kernel) if key == "CUDA" else kernel
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch warns that a kernel is overridden
         _library(namespace).m.impl(name, key, kernel, True)
@@ -57,6 +61,25 @@ def in_front_of(name: str, key: str = "CUDA") -> Callable[[Kernel], Kernel]:
         return function
 
     return install
+
+
+def above(name: str, function: Kernel) -> None:
+    """Like `in_front_of` on the host and the card, for a kernel that takes a lock which another thread may hold.
+
+    That thread may want the GIL, to free a tensor. A kernel that was replaced is called with the GIL held, so this
+    one stays in its place and is reached through the dispatcher, which lets go of it.
+    """
+    namespace, _, op = name.partition("::")
+    original, key = torch._C._dispatch_find_schema_or_throw(name, "").redispatch_boxed, torch.DispatchKey.BackendSelect
+    ours = relay(functools.partial(function, original))
+    by_key = {torch.DispatchKey.CPU: ours, torch.DispatchKey.CUDA: _observed(name, ours)}
+
+    @relay
+    def select(keys: Any, *args: Any) -> Any:
+        keys = keys.remove(key)
+        return by_key.get(keys.highestPriorityTypeId(), original)(keys, *args)
+
+    _library(namespace).m.impl(op, key, select, True)
 
 
 def as_tensor(number: complex, other: Any) -> torch.Tensor:

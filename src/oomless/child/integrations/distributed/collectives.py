@@ -180,9 +180,7 @@ def _collective(name: str, schema: Any, original: Kernel, keys: Any, *args: Any)
 def install() -> None:
     payloads.keep_objects_known()
     reductions.install()
-    for key in ("CPU", "CUDA"):
-        for op in torch._C._dispatch_get_registrations_for_dispatch_key(key):
-            name = op.removeprefix("c10d::")
-            schema = torch._C._get_schema(op, "") if op.startswith("c10d::") else None
-            if schema is not None and any(argument.name == "process_group" for argument in schema.arguments):
-                kernels.in_front_of(op, key)(functools.partial(_collective, name, schema))
+    for op in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
+        schema = torch._C._get_schema(op, "") if op.startswith("c10d::") else None
+        if schema is not None and any(argument.name == "process_group" for argument in schema.arguments):
+            kernels.above(op, functools.partial(_collective, op.removeprefix("c10d::"), schema))
