@@ -27,7 +27,7 @@ def has_race(pair):
 def is_tight(allocated_mib, reserved_mib, room_mib, share=margin.TIGHT_MARGIN):
     gpu = Gpu("card", int((room_mib + 500) * MIB), 200 * MIB, 300 * MIB)
     peak = Peak(int(allocated_mib * MIB), int(reserved_mib * MIB))
-    return margin.why_too_small(Report(Verdict.FITS, gpu, peak), margin.Margin(share)) is not None
+    return margin.why_too_small(Report(Verdict.FITS, gpu, peak, margin=margin.Margin(share))) is not None
 
 
 def excess(ratios):

@@ -38,17 +38,17 @@ def rehearsed(name, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "most_under", "median"),
+    ("name", "most_under", "median", "exceptions"),
     [
-        ("drawn.py recurrences 3", 0.1, 0.06),
-        ("drawn.py convolutions 2", 1, 0.02),  # PyTorch does without these where there is no room
-        ("operators.py counts", 0.02, 0),
-        ("operators.py small_matrices", 0.1, 0.01),
+        ("drawn.py recurrences 3", 0.1, 0.06, 0),
+        ("drawn.py convolutions 2", 0.1, 0.02, 0.15),  # PyTorch does without these where there is no room
+        ("operators.py counts", 0.02, 0, 0),
+        ("operators.py small_matrices", 0.1, 0.01, 0),
     ],
 )
-def test_operators_take_what_they_took_on_an_h100(tmp_path, name, most_under, median):
+def test_operators_take_what_they_took_on_an_h100(tmp_path, name, most_under, median, exceptions):
     errors = list(rehearsed(name, tmp_path).operator_errors())
-    assert min(errors) > -most_under
+    assert sum(error <= -most_under for error in errors) <= exceptions * len(errors)
     assert statistics.median(map(abs, errors)) <= median
 
 

@@ -70,6 +70,7 @@ def test_run_is_tight_without_room_for_its_rnns_workspace_twice(project):
     project.rehearse(SETUP, script.format(32)).fits()
     report = project.rehearse(SETUP, script.format(80)).report
     assert (report["verdict"], "RNN's workspace" in report["reason"]) == ("tight", True)
+    assert "a safe margin takes" in report["findings"][0]["evidence"]
 
 
 @pytest.mark.parametrize(

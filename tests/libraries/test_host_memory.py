@@ -40,4 +40,5 @@ def test_outputs_of_skipped_batches_and_the_batches_of_workers_count_against_the
     assert outcome.report["findings"][0]["cause"] == "host-memory"
     assert outcome.report["skipped"]["evaluation batches"] > 9000
     outputs_bytes, workers_bytes = 320_000 * 4096 * 4, 16 * 3 * 32 << 20
-    assert 0 < outcome.report["peak"]["host_bytes"] - outputs_bytes - workers_bytes < 2 * GIB
+    driver_bytes = 500 << 20
+    assert 0 < outcome.report["peak"]["host_bytes"] - outputs_bytes - workers_bytes - driver_bytes < 1.5 * GIB

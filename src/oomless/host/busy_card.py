@@ -57,7 +57,7 @@ def against_the_card_now(report: Report, is_named: bool) -> Report:
             need = replace(need, used_bytes=need.used_bytes + (report.peak.host_bytes or 0))
         # A run with room to spare holds cache that it can do without.
         peak = Peak(need.allocated_bytes, need.reserved_bytes)
-        wanted_bytes = need.used_bytes - max(need.reserved_bytes - round(margin.room_needed_bytes(peak)), 0)
+        wanted_bytes = need.used_bytes - max(need.reserved_bytes - margin.room_needed_bytes(peak, report.margin), 0)
         if card is None or card.free_bytes is None or card.free_bytes >= wanted_bytes:
             continue
         if is_named and not _is_the_rehearsed(card, report):

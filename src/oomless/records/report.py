@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # `explain` is quick, and has no history
     from oomless.records.history import History
 
 SCHEMA_VERSION = 1
+TIGHT_MARGIN = 0.10  # a real reserve above the rehearsed one
 
 
 class _Word(str, Enum):
@@ -87,6 +88,17 @@ class Peak:
     allocated_bytes: int | None = None
     reserved_bytes: int | None = None
     host_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Margin:
+    """By how much the real run may need more than its rehearsal."""
+
+    share: float = TIGHT_MARGIN
+    # An estimated block that is a little larger in truth misses the segment that it found here, and takes a new one.
+    block_bytes: int = 0
+    # Batches of varied size have filled the card with cache. Where the skipped ones would leave gaps is then chance.
+    is_reserve_unsure: bool = False
 
 
 @dataclass(frozen=True)
@@ -170,6 +182,7 @@ class Report:
     cards: list[CardPeak] = field(default_factory=list)
     coverage: Coverage | None = None  # None in the report on a log
     time: Timing | None = None  # of a run that fits, on a card whose rates are known
+    margin: Margin = field(default=Margin(), repr=False, compare=False, metadata={"in_json": False})
     history: "History | None" = field(default=None, repr=False, compare=False, metadata={"in_json": False})
 
     @property

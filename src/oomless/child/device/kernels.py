@@ -72,7 +72,7 @@ def above(name: str, function: Kernel) -> None:
     namespace, _, op = name.partition("::")
     original, key = torch._C._dispatch_find_schema_or_throw(name, "").redispatch_boxed, torch.DispatchKey.BackendSelect
     ours = relay(functools.partial(function, original))
-    by_key = {torch.DispatchKey.CPU: ours, torch.DispatchKey.CUDA: _observed(name, ours)}
+    by_key: dict[Any, Kernel] = {torch.DispatchKey.CPU: ours, torch.DispatchKey.CUDA: _observed(name, ours)}
 
     @relay
     def select(keys: Any, *args: Any) -> Any:

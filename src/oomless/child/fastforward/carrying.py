@@ -239,9 +239,8 @@ class Carrier:
     def _take(self, part: Part, spread: float, snapshot: Snapshot) -> None:
         before, repeats, share = allocator.level(), None, 1.0
         if part.name is not None and (reading := snapshot.readings.get(part.name)):
-            with reading.changing() as items:
-                holder = items if type(items) is list else reading.container
-                kept, repeats = containers.fill_in(part.name, holder, part.ids, part.size_bytes)
+            with reading.changing():
+                kept, repeats = containers.fill_in(part.name, reading.container, part.ids, part.size_bytes)
             share = min(kept / part.count, 1.0) if repeats else 1.0
         after, size_bytes = allocator.level(), part.size_bytes * share
         left_bytes = size_bytes - (after.allocated_bytes - before.allocated_bytes)

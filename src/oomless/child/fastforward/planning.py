@@ -43,8 +43,7 @@ class Planner:
     @property
     def _phase(self) -> Hashable:
         """The largest data has to be run in each."""
-        room_bytes = allocator.free_and_total_bytes()[0] + allocator.level().reserved_bytes
-        return self._recorder.repertoire.era, self._carrier.carried_bytes * 50 // max(room_bytes, 1)
+        return self._recorder.repertoire.era, self._carrier.carried_bytes * 50 // max(allocator.room_bytes(), 1)
 
     def forecast(self, place: Place) -> Forecast:
         recorder, head, waiting, held = self._recorder, place.head, draws.waiting(), rises.held

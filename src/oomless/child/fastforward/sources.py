@@ -77,6 +77,10 @@ class Data:
         for sizes in (self._run.setdefault(phase, {}), self.largest):
             sizes.update({key: size for key, size in extent.items() if size > sizes.get(key, 0)})
 
+    @property
+    def wants_records(self) -> bool:
+        return self.is_varied and self.records_left > 0
+
     def maxima(self, phase: Hashable) -> Maxima:
         return Maxima(self._run.setdefault(phase, dict(self.latest)), contents.matter)
 
@@ -112,7 +116,7 @@ class Source(Followed):
         self._data = data
         self._phase: Hashable = None
         self._stops: set[int] = set()
-        self._record: list[int] = []  # the position of the next, if there is one
+        self._record: int | None = None  # the position of the next
         self._runs_until = 0
         self._run = range(0), 0  # of batches that are held together, and its elements
         self._elements: dict[int, int] = {}  # by position, of batches that were read ahead with no eye to their size
@@ -137,19 +141,18 @@ class Source(Followed):
         self._phase = phase
         self._stops = self._find_stops(position, end := min(position + count, plain(self.total)))
         self._run = self._heavier_run(range(position, end))
-        self._record = self._next_record(range(position, end)) if trains else []
-        self._stops.update(self._run[0][:1], self._record)
+        self._record = self._next_record(range(position, end)) if trains and self._data.wants_records else None
+        self._stops.update(self._run[0][:1], () if self._record is None else [self._record])
         return int(min(self._stops, default=position + count) - position)
 
-    def _next_record(self, ahead: range) -> list[int]:
+    def _next_record(self, ahead: range) -> int | None:
         """Where there are too many, as in sorted data, they are taken at even distances."""
-        data, records = self._data, []
-        most = data.most_elements
-        for at, size in sorted(self._possible_records().items()) if data.is_varied and data.records_left else ():
+        most, records = self._data.most_elements, []
+        for at, size in sorted(each for each in self._possible_records().items() if each[1] > most):
             if size > most and at in ahead:
                 records.append(at)
                 most = size
-        return records[(len(records) - 1) // data.records_left :][:1] if records else []
+        return records[(len(records) - 1) // self._data.records_left] if records else None
 
     def _possible_records(self) -> dict[int, int]:
         """Return the elements of batches that were read ahead and can still be served, by position."""
@@ -185,7 +188,7 @@ class Source(Followed):
             self._runs_until = max(self._runs_until, plain(self.position) + 2)
         if plain(self.position) in self._run[0][:1]:
             self._runs_until, self._data.heaviest_runs[self._phase] = self._run[0].stop + 1, self._run[1]
-        self._data.records_left -= plain(self.position) in self._record
+        self._data.records_left -= plain(self.position) == self._record
         self._data.note_run(extent, self._phase)
         self.position += 1
         self.taken += 1

@@ -112,12 +112,12 @@ class Reading:
         if type(self.subject) is not tuple or self.place is None:
             yield self.subject
             return
-        items, self.subject = list(self.subject), ()
+        self.subject = list(self.subject)
         self.place.write(())  # so that what is taken out is freed at once
         try:
-            yield items
+            yield self.subject
         finally:
-            self.subject = tuple(items)
+            self.subject = tuple(self.subject)
             self.place.write(self.subject)
 
 

@@ -127,12 +127,16 @@ class Stream(Source):
         self._data.note(extent := self.measure(item))
         self._note_elements(self._read, extent)
         self._data.rows_read += _rows_in(extent)
+        if self._data.wants_records:
+            self._note_record(item, extents.elements(extent))
+        return extent
+
+    def _note_record(self, item: Any, elements: int) -> None:
         most = next(reversed(self._records.values()), self._data.most_elements)
-        if self._data.records_left and (size := extents.elements(extent)) > most and not containers.card_bytes(item):
+        if elements > most and not containers.card_bytes(item):
             if len(self._records) > 2 * RECORD_BATCHES:
                 self._records = dict(list(self._records.items())[::2])
-            self._records[self._read] = size
-        return extent
+            self._records[self._read] = elements
 
     def _possible_records(self) -> dict[int, int]:
         return self._records

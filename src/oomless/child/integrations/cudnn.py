@@ -49,7 +49,8 @@ class _Convolution:
 
     def _has_tensor_cores(self) -> bool:
         generation, size_bytes = torch.cuda.get_device_capability(self.inputs.device)[0], self.inputs.element_size()
-        return generation >= 7 if size_bytes == 2 else size_bytes == 4 and generation >= 8 and _allows_tf32()
+        allows_tf32: bool = torch.backends.cudnn.conv.fp32_precision == "tf32"
+        return generation >= 7 if size_bytes == 2 else size_bytes == 4 and generation >= 8 and allows_tf32
 
     def copies_bytes(self, is_backward: bool) -> int:
         """Tensor cores take their operands with the channels last, and padded. Those that are not so are copied."""
@@ -64,10 +65,6 @@ class _Convolution:
         is_in_place = (is_last or is_a_product) and self._has_tensor_cores()
         copied = [each.nbytes * by for each, by in zip(operands, paddings, strict=True) if by > 1 or not is_in_place]
         return int(sum(copied) + self.weight.nbytes * math.prod(paddings)) if copied else 0
-
-
-def _allows_tf32() -> bool:
-    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
 
 
 def _borrow_for(convolution: _Convolution, is_backward: bool) -> None:

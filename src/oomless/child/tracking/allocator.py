@@ -82,6 +82,10 @@ class Allocator:
         total_bytes, free_bytes, _ = nvml.memory(driver.card_of(self.fullest_device()))
         return free_bytes, total_bytes
 
+    def room_bytes(self) -> int:
+        """What PyTorch holds on the fullest card, and what it could still get."""
+        return self.free_and_total_bytes()[0] + self.level(self.fullest_device()).reserved_bytes
+
     def take_peaks(self, device: int) -> tuple[int, int]:
         """The most bytes allocated and reserved since the last call."""
         stats, seen = _read_stats(device), self._script_peaks[device]

@@ -98,11 +98,7 @@ def host_bytes(transcript: Transcript) -> int:
     summaries = transcript.latest(Summary)
     copies = {account.pid: account.copies for account in transcript.accounts}
     copies |= {pid: event.copies for pid, event in transcript.latest(StandsFor).items()}
-    users = {account.pid for account in transcript.accounts}
-    each = {
-        pid: (summary.host_bytes + _CUDA_HOST_BYTES * (pid in users)) * copies.get(pid, 1)
-        for pid, summary in summaries.items()
-    }
+    each = {pid: (summary.host_bytes + _CUDA_HOST_BYTES) * copies.get(pid, 1) for pid, summary in summaries.items()}
     return max([*each.values(), *(sum(each[life.pid] for life in company) for company in _companies(transcript))])
 
 

@@ -7,27 +7,15 @@ its reserved peak, and often the latter. Either of two bounds on the real reserv
 Each figure is the worst among the rows of its kind in benchmarks/accuracy, rounded up. A test holds them to those.
 """
 
-from dataclasses import dataclass
-
 from oomless.common.units import size
 from oomless.host.analysis.transcript import Transcript
 from oomless.protocol.events.coverage import Covered
 from oomless.protocol.events.process import EstimatedWorkspace, LoadingRace, RoutedToExperts
-from oomless.records.report import Peak, Report
+from oomless.records.report import TIGHT_MARGIN, Margin, Peak, Report
 
-TIGHT_MARGIN = 0.10  # a real reserve above the rehearsed one
-RACE_MARGIN = 0.18  # the same, where threads race to load a model that is being quantised
+RACE_MARGIN = 0.18  # in place of TIGHT_MARGIN, where threads race to load a model that is being quantised
 EXPERTS_MARGIN = 0.24  # the same, where a router sends tokens to experts
 MOST_OVERHEAD = 0.43  # a real reserve above the bytes in tensors. What a rehearsal holds beyond that is taken for cache
-
-
-@dataclass(frozen=True)
-class Margin:
-    share: float = TIGHT_MARGIN
-    # An estimated block that is a little larger in truth misses the segment that it found here, and takes a new one.
-    block_bytes: int = 0
-    # Batches of varied size have filled the card with cache. Where the skipped ones would leave gaps is then chance.
-    is_reserve_unsure: bool = False
 
 
 def of(transcript: Transcript) -> Margin:
@@ -38,22 +26,25 @@ def of(transcript: Transcript) -> Margin:
     return Margin(EXPERTS_MARGIN if transcript.last(RoutedToExperts) else share, block_bytes, is_unsure)
 
 
-def room_needed_bytes(peak: Peak, share: float = TIGHT_MARGIN) -> float:
+def room_needed_bytes(peak: Peak, margin: Margin) -> int:
     allocated_bytes = peak.allocated_bytes or 0
-    return min((peak.reserved_bytes or allocated_bytes) * (1 + share), allocated_bytes * (1 + MOST_OVERHEAD))
+    bounds = [allocated_bytes * (1 + MOST_OVERHEAD)]
+    if not margin.is_reserve_unsure:
+        bounds.append((peak.reserved_bytes or allocated_bytes) * (1 + margin.share))
+    return round(min(bounds)) + margin.block_bytes
 
 
-def why_too_small(report: Report, margin: Margin) -> str | None:
-    gpu, allocated_bytes = report.gpu, report.peak.allocated_bytes or 0
-    reserved_bytes = report.peak.reserved_bytes or allocated_bytes
+def why_too_small(report: Report) -> str | None:
+    gpu, margin = report.gpu, report.margin
     room_bytes = gpu.capacity_bytes - gpu.context_bytes - gpu.occupied_bytes
-    if margin.is_reserve_unsure and allocated_bytes * (1 + MOST_OVERHEAD) > room_bytes:
+    if room_needed_bytes(report.peak, margin) <= room_bytes:
+        return None
+    if margin.is_reserve_unsure:
         return (
             "Batches of varied size fill the card with PyTorch's cache, and the run goes on only by giving it back. "
             "Steps that were skipped may leave gaps that it cannot give back."
         )
-    if room_needed_bytes(report.peak, margin.share) + margin.block_bytes <= room_bytes:
-        return None
+    reserved_bytes = report.peak.reserved_bytes or report.peak.allocated_bytes or 0
     block = f" An RNN's workspace of about {size(margin.block_bytes)} may need new room." if margin.block_bytes else ""
     return (
         f"Only {size(max(room_bytes - reserved_bytes, 0))} is to spare beside the {size(reserved_bytes)} that PyTorch "

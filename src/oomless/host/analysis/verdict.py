@@ -115,15 +115,10 @@ def _why_tight(transcript: Transcript, report: Report) -> str | None:
     if ooms := sum(summary.ooms for summary in transcript.summaries):
         times = "once" if ooms == 1 else f"{ooms} times"
         return f"The card ran out of memory {times}. The script caught that and went on."
-    wanted = margin.of(transcript)
     if transcript.last(GotOver):  # the ledger's peak is then that of an attempt which failed
         is_alone = len(transcript.summaries) == 1
-        return (
-            margin.why_too_small(report, wanted)
-            if is_alone
-            else "A card ran out of memory, and the guard got over that."
-        )
-    return next(filter(None, (margin.why_too_small(_seen_from(card, report), wanted) for card in report.cards)), None)
+        return margin.why_too_small(report) if is_alone else "A card ran out of memory, and the guard got over that."
+    return next(filter(None, (margin.why_too_small(_seen_from(card, report)) for card in report.cards)), None)
 
 
 def _judged(request: Request, transcript: Transcript, report: Report, usages: list[device_usage.DeviceUsage]) -> Report:
@@ -157,7 +152,7 @@ def judge(request: Request, transcript: Transcript) -> Report:
     inconclusive.raise_for_usage_error(request, transcript)
     usages = device_usage.of_each_card(request, transcript)
     report = _measured(request, transcript, usages)
-    report = replace(report, coverage=coverage.of(transcript, report))
+    report = replace(report, coverage=coverage.of(transcript, report), margin=margin.of(transcript))
     if request.keeps_history:
         report = replace(report, history=history.of(request, transcript, report, _fatal_oom(request, transcript)))
     report = _judged(request, transcript, replace(report, caveats=_caveats(request, transcript, report)), usages)

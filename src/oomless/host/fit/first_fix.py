@@ -111,7 +111,7 @@ def _with_safe_margin(pool: RunnerPool, request: Request, origin: Trial, verify:
     if verify and not fixes and origin.is_fragmented and origin.profile is None:
         for cure in (Choice(fix.settings, pool.one(changed(request, fix.settings))) for fix in _allocator_fixes()[:1]):
             fixes = [Wording(request, origin).fix(cure)] if cure.trial.fits else []
-    lacking_bytes = max(round(margin.room_needed_bytes(report.peak)) - room_bytes(request), 0)
+    lacking_bytes = max(margin.room_needed_bytes(report.peak, report.margin) - room_bytes(request), 0)
     lack = f", and a safe margin takes {size(lacking_bytes)} more room" if lacking_bytes else ""
     wider = Fix(
         f"oomless fit{' --allow all' if verify else ''} searches for settings that leave a safe margin.", verify

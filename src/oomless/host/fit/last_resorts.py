@@ -65,7 +65,7 @@ def on_smallest_card(pool: RunnerPool, space: Space) -> Choice | None:
 
 def unchanged_on_smallest_card(pool: RunnerPool, request: Request) -> Trial | None:
     survey = pool.one(roomy(request))
-    needed_bytes = margin.room_needed_bytes(survey.report.peak)
+    needed_bytes = margin.room_needed_bytes(survey.report.peak, survey.report.margin)
     requests = [replace(request, card=card) for card in _larger_cards(request) if survey.has_ended]
     large_enough = [each for each in requests if room_bytes(each) >= needed_bytes]
     return next((trial for trial in map(pool.one, large_enough[:_MOST_SEARCHES]) if trial.fits), None)

@@ -9,12 +9,12 @@ from oomless.host.analysis import margin
 from oomless.host.fit import estimates
 from oomless.host.fit.space import KEEPING, QUANTISED, Point, Space, Switch
 from oomless.host.fit.trials import Obstacle, Trial, room_bytes
-from oomless.records.report import Phase, Verdict
+from oomless.records.report import TIGHT_MARGIN, Phase, Verdict
 
 T = TypeVar("T")
 _BEYOND_A_FAILURE = 1.1  # how much more a run that failed is taken to need than the card has
 _USUAL_OVERHEAD = 1.2  # the most room for each byte of tensors that is expected before a trial shows more
-_LEAST_OVERHEAD = (1 + margin.TIGHT_MARGIN) * 1.02
+_LEAST_OVERHEAD = (1 + TIGHT_MARGIN) * 1.02
 _SMALLER_EVALUATION = 0.7  # where it shares the training batch, and ran out
 _OF_LOADING = frozenset({Switch.HALF, Switch.SHARD, *QUANTISED})
 _OF_TRAINING_ALONE = frozenset({Switch.CHUNKED_LOSS, Switch.OFFLOAD, Switch.FUSED})
@@ -54,8 +54,8 @@ class Outlook:
         self._eval_batch = space.origin.eval_batch
         self._errors = 0
         self.is_fragmented = False
-        peak = space.survey.report.peak
-        self._first_overhead = min(margin.room_needed_bytes(peak) / (peak.allocated_bytes or 1), _USUAL_OVERHEAD)
+        needed_bytes = margin.room_needed_bytes(space.survey.report.peak, space.survey.report.margin)
+        self._first_overhead = min(needed_bytes / (space.survey.peak_bytes or 1), _USUAL_OVERHEAD)
         self._note_step(space.origin, space.survey)
 
     def _overhead(self, point: Point) -> float:
@@ -143,7 +143,7 @@ class Outlook:
             self._factors.append((point, max(measured_bytes / footprint.soft, 0.1)))
 
     def _note_overhead(self, point: Point, trial: Trial) -> None:
-        needed_bytes = margin.room_needed_bytes(trial.report.peak)
+        needed_bytes: float = margin.room_needed_bytes(trial.report.peak, trial.report.margin)
         if trial.report.verdict is Verdict.TIGHT:
             needed_bytes = max(needed_bytes, self._room_bytes + 1)
             # A cache that fills any card is tight until the tensors alone prove a fit.

@@ -5,7 +5,6 @@ from enum import Enum
 
 from oomless.common.source_line import SourceLine
 from oomless.host import timing
-from oomless.host.analysis.margin import TIGHT_MARGIN
 from oomless.host.analysis.oom_event import spelling_of
 from oomless.host.analysis.transcript import Transcript
 from oomless.host.diagnosis.spelling import Spelling
@@ -13,7 +12,7 @@ from oomless.host.request.request import Request
 from oomless.protocol import keys
 from oomless.protocol.events.compiler import CompilingBegan
 from oomless.protocol.events.tunables import EvaluationOutputs, Flags, LargestBatch, StepProfile, TrainerSeen
-from oomless.records.report import Cause, Confidence, Phase, Report, Verdict
+from oomless.records.report import TIGHT_MARGIN, Cause, Confidence, Phase, Report, Verdict
 from oomless.records.timing import Timing
 
 BATCH, WINDOWS, EVAL_BATCH = "per_device_train_batch_size", "gradient_accumulation_steps", "per_device_eval_batch_size"

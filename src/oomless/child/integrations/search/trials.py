@@ -139,8 +139,7 @@ class Trials:
     def room_bytes(self) -> int:
         from oomless.child.tracking.tracker import allocator
 
-        level = allocator.level(allocator.fullest_device())
-        return allocator.free_and_total_bytes()[0] + level.reserved_bytes - level.allocated_bytes
+        return allocator.room_bytes() - allocator.level(allocator.fullest_device()).allocated_bytes
 
     def stand_in(self, size_bytes: int, is_left_over: bool) -> list[Any]:
         """Take this much of the card for trials that are not run, or as much of it as there is."""
