@@ -45,6 +45,57 @@ LATE_CHANGES = {
         for _ in range(2_000_000):
             step()
     """,
+    "a counter in a closure that only a weight's hook holds": """
+        def make_hook(calls=0):
+            def hook(gradient):
+                nonlocal calls
+                calls += 1
+                gradient.new_empty(1 << 20, 1 << 10 if calls == 70_000 else 1)
+            return hook
+        model[1].weight.register_hook(make_hook())
+        for _ in range(200_000):
+            step()
+    """,
+    "a size from an object that only a cache holds": """
+        import functools
+        class Progress:
+            steps = 0
+        progress = functools.cache(lambda: Progress())
+        for _ in range(200_000):
+            progress().steps += 1
+            step(16 + TOO_LONG * (progress().steps // 150_000))
+    """,
+    "a counter that is local to the thread, in a UserDict": """
+        import threading
+        own = threading.local()
+        own.counts = collections.UserDict(steps=0)
+        for _ in range(200_000):
+            own.counts["steps"] += 1
+            step(16 + TOO_LONG * (own.counts["steps"] // 150_000))
+    """,
+    "a counter out of reach that a helper tests": """
+        import contextvars
+        steps = contextvars.ContextVar("steps", default=0)
+        def tick():
+            steps.set(steps.get() + 1)
+            if steps.get() == 70_000:
+                step(TOO_LONG)
+        for _ in range(200_000):
+            step()
+            tick()
+    """,
+    "a level that rises after many short episodes": """
+        moves, episodes, length = 0, 0, 4
+        row = ones(length)
+        for _ in range(90_000):
+            step(row)
+            moves += 1
+            if moves >= 5:
+                moves, episodes = 0, episodes + 1
+                if episodes % 4000 == 0:
+                    length *= 16
+            row = ones(length)
+    """,
     "the clock": """
         start = time.time()
         while time.time() - start < 7200:

@@ -32,6 +32,7 @@ from oomless.child.fastforward.shelves import ALL
 from oomless.child.fastforward.snapshot import Globals, Snapshot
 from oomless.child.fastforward.sources import Source
 from oomless.child.fastforward.state import Kind, Reading
+from oomless.child.fastforward.strays import Strays
 from oomless.child.fastforward.traced import Test, TracedInt, is_bystander, plain, tape, traced
 from oomless.child.fastforward.trims import trims
 from oomless.child.script import syntax, user_code
@@ -95,7 +96,7 @@ class Recorder:
         self.rings = Rings()
         self.kept_bytes = 0  # on the card at the latest head, without gradients
         self.models: set[int] = set()  # called in this turn
-        self._identities = Identities()
+        self._identities, self._strays = Identities(), Strays()
         self._latest: Values = {}  # of all that was ever read
         self._in_reach: set[int] = set()  # at the latest head
         self._joins: set[tuple[int, int, int]] = set()  # in this turn: an axis, and its size before and after `cat`
@@ -143,6 +144,7 @@ class Recorder:
             if state.attributes(module).get("__file__") in user_code.trees:
                 snapshot.add(("globals", name), Globals(vars(module), is_running=False))
                 vars(module).setdefault("len", length)
+        self._strays.add_to(snapshot, running[0].site, running[0].token)
         snapshot.add("hidden", hidden_counters)
         self.read_meters(snapshot)
         return snapshot

@@ -66,6 +66,7 @@ class _Rewriter(ast.NodeTransformer):
         loops = (node for node in syntax.nodes_of(original) if isinstance(node, syntax.Loop))
         self._steered = {(loop.lineno, loop.col_offset) for loop in loops if syntax.may_use_the_gpu(loop, original)}
         self._depth = 0  # in those loops
+        self._is_in_a_helper = False  # a function that a step may call
         self._nesting = 0  # in anything that can run more than once
         self._imports_numba = "numba" in syntax.imported(original)  # which compiles a function's bytecode
 
@@ -76,7 +77,8 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node, _HOLDERS) and (self._depth or (self._nesting and not self._imports_numba)):
             for name in _EXPRESSIONS:
                 if isinstance(expression := getattr(node, name, None), ast.expr):
-                    setattr(node, name, operations.reported(expression))
+                    is_watched = name == "test" and self._is_in_a_helper and not self._depth
+                    setattr(node, name, operations.reported(expression, self._with_operands if is_watched else None))
             for clause in getattr(node, "generators", ()):
                 clause.iter, *clause.ifs = map(operations.reported, (clause.iter, *clause.ifs))
         self._nesting -= may_repeat
@@ -86,9 +88,10 @@ class _Rewriter(ast.NodeTransformer):
         if node.name in _NEVER_STEERED:
             self._steered -= {(each.lineno, each.col_offset) for each in ast.walk(node) if isinstance(each, ast.stmt)}
         if not any("jit" in ast.unparse(decorator) for decorator in node.decorator_list):
-            outside, self._depth = self._depth, 0
+            outside = self._depth, self._is_in_a_helper
+            self._depth, self._is_in_a_helper = 0, node.name not in _NEVER_STEERED
             self.generic_visit(node)
-            self._depth = outside
+            self._depth, self._is_in_a_helper = outside
         return node
 
     def _visit_loop(self, node: syntax.Loop) -> ast.AST:
@@ -172,14 +175,16 @@ class _Rewriter(ast.NodeTransformer):
         return through("ranked", test, at, self._depth > 0, at=test)
 
     def _watched_test(self, test: ast.expr) -> ast.expr:
-        if not self._depth:
-            return test
+        return self._with_operands(test) if self._depth else test
+
+    def _with_operands(self, test: ast.expr) -> ast.expr:
+        """Each may be a counter that is out of reach."""
         if isinstance(test, ast.Compare) and not any(isinstance(op, (ast.Is, ast.IsNot)) for op in test.ops):
             test.left, *test.comparators = map(self._watched, (test.left, *test.comparators))
         elif isinstance(test, ast.BoolOp):
-            test.values = list(map(self._watched_test, test.values))
+            test.values = list(map(self._with_operands, test.values))
         elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            test.operand = self._watched_test(test.operand)
+            test.operand = self._with_operands(test.operand)
         elif isinstance(test, (ast.Name, ast.Attribute)):
             return through("truth", test, at=test)
         return self._watched(test) if isinstance(test, ast.BinOp) else test

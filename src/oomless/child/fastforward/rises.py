@@ -6,7 +6,7 @@ A jump shows whether they do. If so, the script is rehearsed again, and the path
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from oomless.child.fastforward import growth
 from oomless.child.fastforward.paths import Path
@@ -22,6 +22,7 @@ class _Streak:
 
     causes: set[Path]
     rises: list[int]  # the latest, in bytes
+    passed: set[Path] = field(default_factory=set)  # the causes that a jump passed on the way to the first rise
 
     def bytes_after(self, runs: int) -> float:
         """Return the rise that so many more runs of its causes bring in the last."""
@@ -32,6 +33,7 @@ class Rises:
     def __init__(self) -> None:
         self._turns = itertools.count(1)
         self._ran: dict[Path, int] = {}  # the latest turn of each
+        self._passed: dict[Path, int] = {}  # the same, of a jump over it
         self._streaks: dict[Path, _Streak] = {}
         self._skipped: dict[Path, _Streak] = {}  # whose causes a jump has passed, with no rise so far
         self._followed: set[Path] = set()  # causes whose rises a jump has made too
@@ -55,10 +57,12 @@ class Rises:
             for path, streak in self._streaks.items()
             if PLAN.runs_rises or not (len(streak.rises) >= _FEWEST_RISES or path.has_a_reason_to_vary)
             for cause in streak.causes - self._followed
+            if PLAN.runs_rises or cause is path or cause not in streak.passed
         }
 
     def note(self, path: Path) -> None:
-        since = {each for each, turn in self._ran.items() if turn >= self._ran.get(path, math.inf)}
+        last = self._ran.get(path, math.inf)
+        since, passed = ({each for each, turn in turns.items() if turn >= last} for turns in (self._ran, self._passed))
         self._ran[path] = next(self._turns)
         if (skipped := self._skipped.get(path)) is not None and skipped.causes.isdisjoint(self._followed):
             has_come = not since.isdisjoint(skipped.causes)
@@ -66,23 +70,24 @@ class Rises:
                 self._followed |= skipped.causes
             else:
                 self._has_lost_one |= has_come
-        self._follow(path, since)
+        self._follow(path, since, passed)
 
-    def _follow(self, path: Path, since: set[Path]) -> None:
+    def _follow(self, path: Path, since: set[Path], passed: set[Path]) -> None:
         causes = {each for each in since if not each.is_usual} or {path}
         if path.has_a_reason_to_vary and path in causes:
             causes = set()
         streak = self._streaks.pop(path, None)
         if streak is not None and not path.rise_bytes:
-            streak = _Streak(streak.causes - since, streak.rises)
+            streak = replace(streak, causes=streak.causes - since)
         elif streak is not None and streak.causes & since:
             streak = _Streak(streak.causes & since, [streak.rises[-1], path.rise_bytes])
         elif path.rise_bytes:
-            streak = _Streak(causes, [path.rise_bytes])
+            streak = _Streak(causes, [path.rise_bytes], passed)
         if streak is not None and streak.causes:
             self._streaks[path] = streak
 
     def note_jump(self, runs: Mapping[Path, int]) -> None:
+        self._passed |= dict.fromkeys(runs, next(self._turns))
         for path in self.unproven:
             streak = self._streaks[path]
             count = min(runs.get(cause, 0) for cause in streak.causes)

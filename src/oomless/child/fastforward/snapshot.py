@@ -9,6 +9,7 @@ import itertools
 import operator
 import queue
 import sys
+import threading
 import types
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -54,6 +55,7 @@ _DEEPEST = 24
 _ATOMS = {str, bytes, bool, type(None), torch.dtype, torch.device, torch.Size, torch.nn.Parameter, range}
 _NUMBERS = set(NUMBERS)
 _REGISTRIES = {dict, set, collections.OrderedDict}
+_HOLDERS = ("Namespace", "SimpleNamespace", "UserDict", "UserList", "ChainMap", "_local")  # of the script's values
 _CODE = (types.FrameType, types.MethodType, types.FunctionType, types.CellType, functools.partial)
 
 
@@ -86,6 +88,9 @@ class Snapshot:
                 seen.add(identity)
                 kind: Any = type(value)
                 _reader(kind)(self, name, value, place, depth + 1)
+
+    def has_seen(self, value: Any) -> bool:
+        return id(value) in self._seen
 
     def add_frame(self, depth: int, frame: types.FrameType) -> None:
         if user_code.is_users(frame):
@@ -126,11 +131,13 @@ class Snapshot:
         if torch.utils.data.Dataset in kind.__mro__:
             self.tables[name] = value
         own = fields(value) if slots_of(kind) else attributes(value)
+        if threading.local in kind.__mro__:
+            own = threading.local.__getattribute__(value, "__dict__")
         items = list(own.items())
         if "_modules" in own:  # with a dozen empty registries of PyTorch's
             items = [(key, each) for key, each in items if type(each) not in _REGISTRIES or each or key[0] != "_"]
         self._take(name, value if slots_of(kind) else own, items, depth)
-        if _is_users_class(kind):
+        if is_users_class(kind):
             self._take(name, None, [("__class__", kind)], depth)
 
     def _bystander(self, name: int, value: Any, place: Place | None, depth: int) -> None:
@@ -172,7 +179,7 @@ class Snapshot:
                 self._seen.add(id(value.names))
                 take(value.names, value.items())
             self._seen.discard(id(value))
-        elif _is_users_class(value):
+        elif is_users_class(value):
             take(value, [item for item in vars(value).items() if item[0][:2] != "__" and not _is_a_method(item[1])])
 
     def _array(self, name: int, array: Any, place: Place | None, depth: int) -> None:
@@ -313,13 +320,10 @@ def _is_left_alone(kind: type) -> bool:
     module = str(kind.__module__)
     if any(str(base.__module__).startswith(("rich.", "tqdm.")) for base in kind.__mro__):
         return True
-    return (is_bystander(module) or module.startswith("oomless.child")) and kind.__name__ not in (
-        "Namespace",
-        "SimpleNamespace",
-    )
+    return (is_bystander(module) or module.startswith("oomless.child")) and kind.__name__ not in _HOLDERS
 
 
 @functools.cache
-def _is_users_class(kind: type) -> bool:
+def is_users_class(kind: type) -> bool:
     module = vars(kind).get("__module__")
     return module == "__main__" or attributes(sys.modules.get(str(module))).get("__file__") in user_code.trees
