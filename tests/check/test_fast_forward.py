@@ -84,6 +84,53 @@ LATE_CHANGES = {
             step()
             tick()
     """,
+    "a quotient of a progress bar's count": """
+        from tqdm import tqdm
+        bar = tqdm(total=200_000, disable=False, file=open(os.devnull, "w"))
+        def length(done):
+            return 16 + TOO_LONG * (done // 150_000)
+        for _ in range(200_000):
+            step(length(bar.n))
+            bar.update()
+    """,
+    "a quotient of an array's element, which stays NumPy's": """
+        import numpy
+        counts = numpy.zeros(2, int)
+        for _ in range(200_000):
+            counts[0] += 1
+            step(16 + TOO_LONG * (counts[0] // 150_000).item())
+    """,
+    "a float in an array": """
+        import numpy
+        progress = numpy.zeros(2)
+        for _ in range(200_000):
+            progress += 1e-5
+            step(16 if progress[0] < 1.5 else TOO_LONG)
+    """,
+    "counts in a buffer": """
+        class Late(nn.Module):
+            def forward(self, x):
+                self.seen += 1
+                return x.repeat(20_000, 1) if self.seen[0] > 100_000 else x
+        model.insert(1, Late())
+        model[1].register_buffer("seen", torch.zeros(2, device="cuda"))
+        for _ in range(200_000):
+            step()
+    """,
+    "an attribute of a dict's subclass": """
+        class State(dict):
+            steps = 0
+        state = State()
+        for _ in range(200_000):
+            state.steps += 1
+            step(min(TOO_LONG, max(16, 100 * (state.steps - 150_000))))
+    """,
+    "a number that stays the same at first": """
+        stages = 0
+        for number in range(200_000):
+            stages |= 1 << (number // 10_000)
+            step(TOO_LONG if stages == 0xFFFF else 16)
+    """,
     "a level that rises after many short episodes": """
         moves, episodes, length = 0, 0, 4
         row = ones(length)

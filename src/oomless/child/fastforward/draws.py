@@ -111,8 +111,12 @@ class Draws:
         return any(draw.erratic_turns == _MOST_ERRATIC for draw in erratic)
 
     @property
+    def are_left_alone(self) -> bool:
+        return self._left_alone > 0
+
+    @property
     def is_wanted(self) -> bool:
-        return bool(tape.turn) and not self._left_alone and is_watched(caller())
+        return bool(tape.turn) and not self.are_left_alone and is_watched(caller())
 
     def _hand_out(self, value: Any, arguments: list[Any], extremes: Callable[[], list[Any]]) -> tuple[_Draw, Any]:
         site = site_of(caller())

@@ -4,7 +4,7 @@ import ast
 import copy
 import itertools
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _OPERATIONS = (ast.Attribute, ast.BinOp, ast.Call, ast.Compare, ast.JoinedStr, ast.Subscript, ast.UnaryOp)
@@ -73,10 +73,17 @@ class _Reporter(ast.NodeTransformer):
         return through("result", node if form else self.visit(node), form, key, *operands.found, at=node)
 
 
-def reported(node: ast.expr, prepare: Callable[[ast.expr], ast.expr] | None = None) -> ast.expr:
+def outside_scopes(node: ast.AST) -> Iterator[ast.AST]:
+    if not isinstance(node, SCOPES):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from outside_scopes(child)
+
+
+def reported(node: ast.expr, prepare: Callable[[ast.expr], ast.expr] = lambda twin: twin) -> ast.expr:
     """Outside a followed loop, and for torch.compile, it runs as it was written."""
     if not any(isinstance(each, _OPERATIONS) for each in ast.walk(node)):
         return node
     twin = pickle.loads(pickle.dumps(node))  # several times as fast as `deepcopy`
-    both = ast.IfExp(through("is_tracing", at=node), _Reporter().visit(prepare(twin) if prepare else twin), node)
+    both = ast.IfExp(through("is_tracing", at=node), _Reporter().visit(prepare(twin)), node)
     return ast.copy_location(both, node)

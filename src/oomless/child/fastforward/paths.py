@@ -107,7 +107,8 @@ class Strides(collections.deque[Any]):
 def _formula(name: int, changes: list[Change], past: Strides) -> str | None:
     """Return what a path makes of a variable, judged by its runs. None if it is left alone, or shows no rule."""
     last, before = changes[-1], changes[max(len(changes) - 2, 0)]
-    was_unknown = len(changes) == 2 and before.formula is None  # it is traced only once it has changed
+    # It is traced only once it has changed, so its first formula is missing or takes it for a constant.
+    was_unknown = len(changes) == 2 and names_in(before.formula or "") < names_in(last.formula or "")
     if last.formula is not None and (last.formula == before.formula or was_unknown):
         return last.formula
     is_same = last.after == before.after

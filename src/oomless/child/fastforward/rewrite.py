@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 from oomless.child import forking
 from oomless.child.fastforward import generators, operations, queues, steering
@@ -48,6 +48,14 @@ def _skimmable(loop: syntax.Loop) -> ast.stmt:
     return ast.copy_location(ast.Try([loop], [], [], [end]), loop)
 
 
+def _divides_a_count(node: ast.AST) -> TypeGuard[ast.BinOp]:
+    """A tensor's size must stay that of the tensor, and what is tested is watched already."""
+    if not isinstance(node, ast.BinOp) or not isinstance(node.op, (ast.FloorDiv, ast.Mod)):
+        return False
+    words = (getattr(each, "attr", getattr(each, "id", None)) for each in ast.walk(node.left))
+    return {"shape", "size", "numel", "len", "__oomless_operand__"}.isdisjoint(words)
+
+
 def _summed(items: ast.expr) -> ast.expr | None:
     """Return a copy of the place that they are made from one by one, as in `len(each) for each in bank.values()`."""
     if isinstance(items, (ast.GeneratorExp, ast.ListComp)) and len(items.generators) == 1:
@@ -66,7 +74,7 @@ class _Rewriter(ast.NodeTransformer):
         loops = (node for node in syntax.nodes_of(original) if isinstance(node, syntax.Loop))
         self._steered = {(loop.lineno, loop.col_offset) for loop in loops if syntax.may_use_the_gpu(loop, original)}
         self._depth = 0  # in those loops
-        self._is_in_a_helper = False  # a function that a step may call
+        self._is_in_a_function = False
         self._nesting = 0  # in anything that can run more than once
         self._imports_numba = "numba" in syntax.imported(original)  # which compiles a function's bytecode
 
@@ -77,10 +85,9 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node, _HOLDERS) and (self._depth or (self._nesting and not self._imports_numba)):
             for name in _EXPRESSIONS:
                 if isinstance(expression := getattr(node, name, None), ast.expr):
-                    is_watched = name == "test" and self._is_in_a_helper and not self._depth
-                    setattr(node, name, operations.reported(expression, self._with_operands if is_watched else None))
+                    setattr(node, name, self._reported(expression, is_a_test=name == "test"))
             for clause in getattr(node, "generators", ()):
-                clause.iter, *clause.ifs = map(operations.reported, (clause.iter, *clause.ifs))
+                clause.iter, *clause.ifs = map(self._reported, (clause.iter, *clause.ifs))
         self._nesting -= may_repeat
         return visited
 
@@ -88,10 +95,10 @@ class _Rewriter(ast.NodeTransformer):
         if node.name in _NEVER_STEERED:
             self._steered -= {(each.lineno, each.col_offset) for each in ast.walk(node) if isinstance(each, ast.stmt)}
         if not any("jit" in ast.unparse(decorator) for decorator in node.decorator_list):
-            outside = self._depth, self._is_in_a_helper
-            self._depth, self._is_in_a_helper = 0, node.name not in _NEVER_STEERED
+            outside = self._depth, self._is_in_a_function
+            self._depth, self._is_in_a_function = 0, True
             self.generic_visit(node)
-            self._depth, self._is_in_a_helper = outside
+            self._depth, self._is_in_a_function = outside
         return node
 
     def _visit_loop(self, node: syntax.Loop) -> ast.AST:
@@ -174,6 +181,21 @@ class _Rewriter(ast.NodeTransformer):
                 test.left, *test.comparators = sides
         return through("ranked", test, at, self._depth > 0, at=test)
 
+    def _reported(self, expression: ast.expr, is_a_test: bool = False) -> ast.expr:
+        def with_hidden_counters(twin: ast.expr) -> ast.expr:
+            """What is tested or divided in a training loop, or in a function that a step may call."""
+            if not (self._depth or self._is_in_a_function):
+                return twin
+            twin = self._with_operands(twin) if is_a_test and not self._depth else twin  # a loop's tests have theirs
+            for node in operations.outside_scopes(twin):
+                if isinstance(node, ast.IfExp) and not self._depth:
+                    node.test = self._with_operands(node.test)
+                elif _divides_a_count(node):
+                    node.left = self._watched(node.left, is_tested=False)
+            return twin
+
+        return operations.reported(expression, with_hidden_counters)
+
     def _watched_test(self, test: ast.expr) -> ast.expr:
         return self._with_operands(test) if self._depth else test
 
@@ -181,6 +203,8 @@ class _Rewriter(ast.NodeTransformer):
         """Each may be a counter that is out of reach."""
         if isinstance(test, ast.Compare) and not any(isinstance(op, (ast.Is, ast.IsNot)) for op in test.ops):
             test.left, *test.comparators = map(self._watched, (test.left, *test.comparators))
+        elif isinstance(test, ast.Call) and syntax.called_name(test) == "__oomless_ranked__":
+            test.args[0] = self._with_operands(test.args[0])
         elif isinstance(test, ast.BoolOp):
             test.values = list(map(self._with_operands, test.values))
         elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
@@ -189,11 +213,11 @@ class _Rewriter(ast.NodeTransformer):
             return through("truth", test, at=test)
         return self._watched(test) if isinstance(test, ast.BinOp) else test
 
-    def _watched(self, part: ast.expr) -> ast.expr:
+    def _watched(self, part: ast.expr, is_tested: bool = True) -> ast.expr:
         if isinstance(part, ast.BinOp):
-            part.left, part.right = self._watched(part.left), self._watched(part.right)
+            part.left, part.right = self._watched(part.left, is_tested), self._watched(part.right, is_tested)
         elif isinstance(part, (ast.Name, ast.Attribute, ast.Subscript, ast.Call)):
-            return through("operand", part, f"{self._filename}:{part.lineno}:{part.col_offset}", at=part)
+            return through("operand", part, f"{self._filename}:{part.lineno}:{part.col_offset}", is_tested, at=part)
         return part
 
 

@@ -100,12 +100,12 @@ def part(key: Hashable) -> object:
 
 
 @relay
-def operand(value: object, site: str) -> object:
+def operand(value: object, site: str, is_tested: bool) -> object:
     if not is_tracing():
         return value
     from oomless.child.fastforward.hidden import hidden_counters
 
-    return hidden_counters.read(value, site)
+    return hidden_counters.read(value, site, is_tested)
 
 
 def puller(method: Any) -> object:
