@@ -577,3 +577,41 @@ def test_marks_of_a_bank_are_set_by_skipped_steps_too(project, marks, mask):
         print("rows", len(bank[{mask}]))
     """
     assert "rows 16000" in project.rehearse(SETUP, script).fits().log
+
+
+@pytest.mark.parametrize(
+    "loops",
+    [
+        "for _ in range(100):\n  random.shuffle(rows)\n  for row in rows:",
+        "for _ in range(100):\n  for row in DataLoader(rows, None, shuffle=True, collate_fn=lambda row: row):",
+        "for _ in range(200_000):\n    row = random.choice(rows)",
+    ],
+    ids=["shuffled epochs", "a loader", "draws"],
+)
+def test_rows_that_are_moved_to_the_card_in_place_are_there_once(project, loops):
+    rows = """
+        class Graph:
+            def __init__(self):
+                self.parts = {"tokens": ones(16), "features": torch.zeros(1 << 16)}
+            def to(self, device):
+                self.parts = {name: part.to(device) for name, part in self.parts.items()}
+                return self
+        random.seed(0)
+        rows = [Graph() for _ in range(1000)]
+    """
+    outcome = project.rehearse(SETUP, rows, f"{loops}\n    step(row.to('cuda').parts['tokens'])").fits()
+    assert 250 < outcome.peak_bytes >> 20 < 280
+    assert outcome.report["steps_run"] < 200
+
+
+@pytest.mark.parametrize("keep", ["[number] = kept", "['history'].append(kept)"])
+def test_rows_that_get_more_at_each_visit_go_on_growing(project, keep):
+    script = f"""
+        random.seed(0)
+        rows = [{{"history": []}} for _ in range(200)]
+        for number in range(50_000):
+            step()
+            kept = torch.empty(1 << 13, device="cuda")
+            random.choice(rows){keep}
+    """
+    assert project.rehearse(SETUP, script).verdict == "out_of_memory"

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import replace
 
-from oomless.child.fastforward import containers, garbage, growth
+from oomless.child.fastforward import containers, garbage, growth, row_caches
 from oomless.child.fastforward.debts import Debt, Part
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Landing
@@ -227,7 +227,10 @@ class Carrier:
         if not (parts := [due for part in debt.parts if (due := part.due)]):
             return
         for part in parts:
-            self._take(part, debt.spread, snapshot)
+            if part.name is None and row_caches.give_to_rows(part, debt.leak, self._fillers):
+                self.carried_bytes += int(part.size_bytes)
+            else:
+                self._take(part, debt.spread, snapshot)
         debt.leak.restart()
         if (level_bytes := allocator.level().allocated_bytes) > self._highest_bytes:
             self._highest_bytes = level_bytes

@@ -16,6 +16,7 @@ _OWN = "own"
 _MOST_MARKS, MOST_KINDS = 3, 16
 FAR = 1 << 40  # from which the least is counted, so that it ranks as the largest
 _MOST_ROWS = 512  # of a batch. A longer row of numbers is one of tokens.
+_LONGEST_COLUMN = 1 << 14
 _COUNTED_AT_ONCE = 1 << 22  # elements
 
 
@@ -81,7 +82,8 @@ class Contents:
     def sizes(self, array: Any) -> dict[Any, int]:
         """Return the largest of each column, and the sum of each that counts."""
         found = {}
-        for name, column in self.columns(array).items():
+        is_one_row = array.ndim == 1 and len(array) > _LONGEST_COLUMN  # such as a sound's samples
+        for name, column in self.columns(array[None] if is_one_row else array).items():
             found[name] = int(column.max())
             if name[0] != _OWN:  # in steps of 2%, or noise would make many batches the largest
                 found[name, "all"] = int(math.log1p(column.sum()) * 50)

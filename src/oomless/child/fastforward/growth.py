@@ -44,6 +44,7 @@ class Leak:
         self.work_bytes = 0  # all that the step allocated whose blocks they are
         self.watched_launches = 0
         self.has_outlived_a_collection = False
+        self.may_be_on_rows = True  # until a look at the heap has found otherwise
         self._spread = 1.0
         self._origin: dict[int, int] = {}  # the first snapshot of all
         self._snapshots: list[dict[int, int]] = []
@@ -166,6 +167,17 @@ class Fillers:
                     items = {id(item): item for item in items_in(readings[name].container) if id(item) in repeats.ids}
                     filler.shrink_to(sum(map(sys.getrefcount, items.values())) / repeats.count)
         return sum(each.blocks_left - len(each.tensors) for each in fillers)
+
+    def _like(self, blocks: dict[int, int]) -> list[_Filler]:
+        return [each for each in self._fillers if not blocks.keys().isdisjoint(each.witnesses)]
+
+    def blocks_like(self, blocks: dict[int, int]) -> int:
+        """Return for how many blocks the filler stands that goes with some of these."""
+        return sum(each.blocks_left for each in self._like(blocks) if each.tensors)
+
+    def drop_like(self, blocks: dict[int, int]) -> None:
+        for filler in self._like(blocks):
+            filler.tensors.clear()
 
     def release(self, blocks: float) -> None:
         """A jump has passed the emptying of a bank whose items were not found, and lands with so many fewer."""
