@@ -62,6 +62,7 @@ class Draws:
         self.size_of: Callable[[Any], int] = lambda option: 0
         self.longest_rows: Callable[[int], list[int]] = lambda count: []  # of the tables that have so many
         self.values: dict[int, Any] = {}  # drawn in this turn, by variable
+        self.for_large_batches: dict[int, Any] = {}  # the same, to be drawn with those. None stands for the largest.
         self._forced: dict[Site, Iterator[Any]] = {}  # in this turn
         self._traced = 0  # in this turn
         self.has_forced = False  # the same
@@ -102,6 +103,12 @@ class Draws:
         """More is kept on the card than when that was run. It comes in the turns before a stop, and at the stop."""
         for draw in self._draws.values():
             draw.waiting = draw.waiting or [draw.heaviest[1]] * 3
+
+    def meet_a_large_batch(self) -> None:
+        """It may be cut to a length that is drawn, or fall to a step that does more."""
+        for draw in (each for each in self._draws.values() if each.extremes and each.name in self.for_large_batches):
+            value = self.for_large_batches[draw.name]
+            draw.waiting = draw.waiting or [draw.extremes[0] if value is None else value] * 2
 
     def count_erratic(self, names: set[int]) -> bool:
         """Return whether one of them is no longer traced from now on."""

@@ -109,6 +109,8 @@ class Expressions:
             tables.note_index(*operands[:2])
         if form in ("{}[{}:]", "{}[:{}]") and type(value) in (list, tuple, Tensor):
             trims.note(traced.site_of(frame), operands[1])
+        if ", :{}" in form and state.is_array(value) and len(cuts := list(filter(is_live, operands))) == 1:
+            tape.steps.append((traced.site_of(frame), cuts[0] + 0))  # a size for certain, as in `batch[:, :length]`
         if type(value) is Tensor and value.numel() == 1 and (call := _CALL_BY_NAME.match(form)):
             scalars.follow_call(frame, call[1], value, operands)
         if followed := [each for each in operands if is_live(each) or id(each) in self._derived]:

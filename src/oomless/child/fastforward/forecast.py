@@ -203,17 +203,23 @@ class Forecast:
 
     def turns(self, start: Values) -> Iterator[Values]:
         """Yield the variables after each iteration that is covered."""
+        return (dict(values) for _, values in self.ways(start))
+
+    def ways(self, start: Values) -> Iterator[tuple[list[Path], Values]]:
+        """The same, with the paths that each has taken. The next changes the variables in place."""
         programs, draws = self._programs({}), self._draws()
         values, path, depth = self._idle | start, self._arrival, self._arrival.ends_turn_of
-        head, outlook = self._head, Outlook()
+        head, outlook, taken = self._head, Outlook(), []
         while True:
             self._draw(draws.get(head, {}), values)
             program = self._take(programs.get(head, []), values, outlook, path)
             if program is None or program.path.depth <= depth:
                 return
             path, head = program.path, program.path.target
+            taken.append(path)
             if path.ends_turn_of == depth:
-                yield dict(values)
+                yield taken, values
+                taken = []
 
     def _programs(self, bounds: Values) -> dict[Hashable, list[_Program]]:
         return {

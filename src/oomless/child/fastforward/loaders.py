@@ -7,7 +7,7 @@ import itertools
 import math
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch.utils.data import _utils, dataloader
 
 from oomless.child.device import ram
 from oomless.child.fastforward import extents, lengths, sources, workers
+from oomless.child.fastforward.beats import Beats
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.extents import Extent, Maxima
 from oomless.child.fastforward.sources import Data, Source
@@ -49,6 +50,9 @@ class Rows(Data):
         self.long_rows: dict[Any, None] = {}  # the keys in the largest batches
         self.longest_made: list[int] = []  # if the script indexes it itself
         self.mixed_in: set[Any] = set()  # the phases in which those were tried together
+        self.beats: Beats = {}  # the latest of each kind of step
+        self.moving_beats: set[Hashable] = set()  # the kinds to which each pass gives other rows
+        self.awaiting: dict[Hashable, bool] = {}  # whether those have yet to meet the longest, if passes are skipped
         self.share = 1.0  # of its rows that the latest pass has come to, where another pass would draw others
         self.is_wanted_whole = False  # passes are skipped that would come to the rest
         self.has_read_all = False  # of those, as far as there was time
@@ -68,6 +72,13 @@ class Rows(Data):
     @property
     def _digest(self) -> object:
         return next((int(sizes.sum()) for sizes in self.stored if sizes is not None), self.largest)
+
+    def await_the_longest(self, passes: int) -> bool:
+        """Return whether so many more passes are likely to give them to a kind of step that has not had them."""
+        kinds = self.moving_beats - self.awaiting.keys()
+        likely = [kind for kind in kinds if passes * self.beats[kind].width * 2 >= self.beats[kind].period]
+        self.awaiting |= dict.fromkeys(likely, True)
+        return bool(likely)
 
     def in_place_of(self, keys: Any) -> Any:
         """A cache by name would miss the rows whose steps were skipped, so later passes repeat a batch that was run."""
@@ -119,7 +130,7 @@ class Feed(Source):
         self._sized: dict[int, int] = {}  # their elements
         self._largest: dict[int, Any] = {}  # batches as they were measured: a row may be cropped at random
         self._read_until = 0
-        self._mix: list[Any] | None = None  # to be served in place of the next batch
+        self._mix: tuple[int, list[Any]] = 0, []  # to be served in place of the batch at this position, or a later one
         rows.has_shown_all |= rows.passes > 0 and rows.share >= _WHOLE_SHARE
         rows.passes += 1
         rows.rows = _length(loader.dataset)
@@ -135,7 +146,9 @@ class Feed(Source):
         if self.position >= self.total:
             raise StopIteration
         position, is_last = plain(self.position), self.position + 1 == self.total  # which may have fewer rows
-        keys, self._mix = self._mix if self._mix and not is_last else self._keys(position), None
+        keys = self._keys(position)
+        if self._mix[1] and position >= self._mix[0]:
+            keys, self._mix = keys if is_last else self._mix[1], (0, [])
         self._batches._sampler_iter = iter([keys if position in self._stops else self._data.in_place_of(keys)])
         batch = next(self._batches)
         extent, measured = extents.of(batch), self._measured.get(position)
@@ -162,10 +175,20 @@ class Feed(Source):
             with self._data.reading():
                 self._read_ahead(max(first, self._read_until), end)
             self._read_until = end
-        maxima = self._data.maxima(self._phase)
+        maxima = self._data.maxima(self._phase, self._beats)
         for position in sorted(at for at in self._measured if first <= at < end):
             maxima.add(position, self._measured[position])
-        return maxima.positions or ({first} if self._plans_a_mix(first) else set())
+        self._note_beats()
+        if not maxima.positions and not self._mix[1] and (at := self._place_for_a_mix(first, end)) is not None:
+            self._mix = at, self._mixed(at)
+        return maxima.positions | ({max(self._mix[0], first)} if self._mix[1] else set())
+
+    def _note_beats(self) -> None:
+        rows = self._data
+        for kind, beat in (each for each in self._beats.items() if each[1].period < plain(self.total)):
+            has_moved = (rows.beats.get(kind, beat).start - beat.start) % beat.period
+            rows.moving_beats.update([kind] if has_moved or self._shuffler is not None else [])
+            rows.beats[kind] = beat
 
     def _sizes(self) -> dict[int, int]:
         unsized = self._measured.keys() - self._sized.keys()
@@ -213,21 +236,26 @@ class Feed(Source):
             if rows.stored[0] is None
             else lengths.heaviest(rows.stored[0], batches, rows.held.batches if rows.held else 0)
         )
+        for places in (list(beat.within(first, end)) for beat in self._beats.values() if rows.stored[0] is not None):
+            on_beat = lengths.heaviest(rows.stored[0], [batches[at - first] for at in places], 0) if places else []
+            found += [places[at] - first for at in on_beat]
         if rows.is_varied and not rows.is_exact and rows.passes > 1:
             long_rows = set(self._extreme_rows())
             found += [at for at, batch in enumerate(batches) if long_rows and not long_rows.isdisjoint(batch)][:16]
         return [*found, max(range(len(batches)), key=lambda at: len(batches[at]))]
 
     def _extreme_rows(self) -> list[Any]:
-        """Return the rows that are longest along some dimension."""
+        """Return the rows that are longest along some dimension, the largest first."""
         keys, maxima, stored = list(self._data.long_rows), Maxima({}), next(iter(self._data.stored), None)
         # They may fall to a pass that is skipped, or to a rank that is left out.
         if stored is not None and (self._data.is_wanted_whole or representatives.present()):
             rows = _drawable_rows(len(stored), self._shuffler)
             keys += rows[lengths.longest_rows(stored[rows])].tolist()
+        sizes = []
         for at, key in enumerate(keys):
-            maxima.add(at, self._extent_of_row(key))
-        return [keys[at] for at in sorted(maxima.positions)]
+            maxima.add(at, extent := self._extent_of_row(key))
+            sizes.append(extents.elements(extent))
+        return [keys[at] for at in sorted(maxima.positions, key=lambda at: (-sizes[at], at))]
 
     def _extent_of_row(self, key: Any) -> Extent:
         with contextlib.suppress(Exception):
@@ -243,24 +271,31 @@ class Feed(Source):
         rows.rows_read, rows.has_read_all = max(rows.rows_read, read), True
         rows.long_rows |= dict.fromkeys(maxima.positions)
 
-    def _plans_a_mix(self, position: int) -> bool:
+    def _place_for_a_mix(self, first: int, end: int) -> int | None:
         """Another shuffle may bring the longest rows together, and a batch is padded to all of them."""
         rows = self._data
         may_meet = (self._shuffler is not None and rows.passes > 1) or representatives.present()
         if (
-            not (may_meet and self._is_batched and (rows.is_varied or rows.is_wanted_whole))
-            or self._phase in rows.mixed_in
+            may_meet
+            and self._is_batched
+            and (rows.is_varied or rows.is_wanted_whole)
+            and self._phase not in rows.mixed_in
         ):
-            return False
-        rows.mixed_in.add(self._phase)
+            rows.mixed_in.add(self._phase)
+            return first
+        for kind, beat in self._beats.items() if self._is_batched else ():
+            if rows.awaiting.get(kind) and (position := next(beat.within(first, end), None)) is not None:
+                rows.awaiting[kind] = False
+                return position
+        return None
+
+    def _mixed(self, position: int) -> list[Any]:
+        rows, usual = self._data, self._rows(position)
         with rows.reading():
             if rows.is_wanted_whole and not rows.has_read_all and rows.stored[0] is None:
                 self._read_all_rows()
             extreme = self._extreme_rows()
-        self._mix = [*extreme, *(key for key in self._rows(position) if key not in extreme)][
-            : len(self._rows(position))
-        ]
-        return True
+        return [*extreme, *(key for key in usual if key not in extreme)][: len(usual)]
 
     def longest_positions(self) -> list[int]:
         stops = [at for at in self._find_stops(0, self.total) if self._measured.get(at, _BROKEN) is not _BROKEN]
@@ -391,13 +426,16 @@ class Loaders:
 
     def needs_another_pass(self, passes: range, repeats: int) -> bool:
         """Before so many repeats of these passes are skipped. Those would draw rows that no pass has come to."""
-        partial = [rows for rows in self.passes[passes.start : passes.stop] if rows.share < _WHOLE_SHARE]
+        repeated = self.passes[passes.start : passes.stop]
+        partial = [rows for rows in repeated if rows.share < _WHOLE_SHARE]
         partial = [rows for rows in partial if rows.share * repeats > 1 - _WHOLE_SHARE and not rows.is_wanted_whole]
         for rows in partial:
             rows.is_wanted_whole = any(each is not None or not rows.is_exact for each in rows.stored)
             rows.mixed_in = set()
             rows.is_sampled |= not rows.is_exact
-        return any(rows.is_wanted_whole for rows in partial)
+        return any(
+            [*(rows.is_wanted_whole for rows in partial), *(rows.await_the_longest(repeats) for rows in repeated)]
+        )
 
     def shards(self, passes: range) -> list[Rows]:
         return [rows for rows in self.passes[passes.start : passes.stop] if rows.passes <= 1 and rows.is_another_shard]

@@ -180,6 +180,7 @@ class Run:
     quantities: dict[Site, Any]  # traced numbers
     unlikely_sizes: dict[Site, Any]  # that were tested, or come from the clock. They count only if the path drifts.
     draws: dict[int, Callable[[], Any]]  # by variable: a way to draw it again
+    drawn: Values
     sources: frozenset[int]  # of data, that it took from
     models: set[int]  # that were called
     work_bytes: int  # all that was allocated

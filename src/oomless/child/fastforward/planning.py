@@ -6,7 +6,7 @@ import time
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from oomless.child.fastforward import extents
+from oomless.child.fastforward import beats, extents
 from oomless.child.fastforward.carrying import Carrier
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Forecast, Landing, Outlook
@@ -16,7 +16,7 @@ from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Path, Values
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.rises import rises
-from oomless.child.fastforward.sources import UNKNOWN_TOTAL
+from oomless.child.fastforward.sources import UNKNOWN_TOTAL, Source
 from oomless.child.fastforward.state import COUNTDOWNS, Kind
 from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.tables import tables
@@ -241,9 +241,23 @@ class Planner:
             source.data.is_summed = True
         self._bound_by_data(place, far, bounds={})
 
+    def _beats(self, place: Place, far: Landing, source: Source, taken: int) -> beats.Beats:
+        position, total, cursor = plain(source.position), plain(source.total), place.loop.cursor
+        start = place.values[taken] - position
+        if (key := (taken, start, frozenset(far.runs))) not in place.notes.beats:
+            ways = () if beats.are_alike(far.runs) else self.forecast(place).ways(place.values)
+            turns = ((paths, round(values[taken]) - start) for paths, values in ways)
+            place.notes.beats[key] = beats.of_turns(turns, position)
+        # A loader may fetch one ahead. A `while` turns at a use of the card, before or after its step's forward pass.
+        each = round((far.values[taken] - place.values[taken]) / far.iterations)
+        lags = (0, 1) if cursor is None else [int(position == plain(cursor.position) * each + 1)]
+        found = {(kind, lag): beat.sooner(lag) for kind, beat in place.notes.beats[key].items() for lag in lags}
+        return {**found, **({} if total == UNKNOWN_TOTAL else beats.of_sizes(far, place.values, total, of_pass=start))}
+
     def _bound_by_data(self, place: Place, far: Landing, bounds: Values) -> bool:
         """Add a bound before each batch that must be run. Return whether the forecast has to be made again."""
         recorder, has_changed = self._recorder, False
+        draws.for_large_batches = beats.draws_for_large_batches(far.runs)
         for name, source in place.sources.items():
             taken, total = recorder.names.of(name, "taken"), recorder.names.of(name, "total")
             count = round(far.values.get(taken, 0) - plain(source.taken))
@@ -251,10 +265,11 @@ class Planner:
             if count <= 0 or (place.loop.is_over_epochs and count >= plain(source.total)):
                 continue
             source.data.is_of_settings |= place.notes.turn_heads > 1 and count <= far.iterations
+            on_beats = self._beats(place, far, source, taken) if source.data.is_varied else {}
             with extents.looking_up(
                 place.snapshot.dictionaries, place.snapshot.tables.values() if place.loop.is_users else ()
             ):
-                skippable = source.skippable(count + 1, (self._phase, place.arrival), self._trains(place))
+                skippable = source.skippable(count + 1, (self._phase, place.arrival), self._trains(place), on_beats)
             if skippable <= count:
                 bounds[taken], has_changed = plain(source.taken) + skippable, True
             if plain(source.total) != place.values[total]:  # reading ahead has found its end

@@ -222,6 +222,7 @@ class Recorder:
             quantities={site: number for site, number in stepped.items() if site not in unlikely},
             unlikely_sizes=unlikely,
             draws=draws.samplers(),
+            drawn=draws.values,
             sources=frozenset(name for name, _ in sources if self.names.of(name, "taken") in changes),
             models=self.models,
             work_bytes=work_bytes,

@@ -11,7 +11,9 @@ from collections.abc import Hashable, Iterator
 import torch
 
 from oomless.child.fastforward import extents
+from oomless.child.fastforward.beats import Beats, MaximaOnBeats
 from oomless.child.fastforward.contents import contents
+from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.extents import Extent, Maxima
 from oomless.child.fastforward.holding import Held, heaviest_run
 from oomless.child.fastforward.state import Followed
@@ -50,6 +52,7 @@ class Data:
         self.heaviest_runs: dict[Hashable, int] = {}  # the elements that were held together, in each phase
         self.recent_elements: collections.deque[int] = collections.deque(maxlen=_RECENT_BATCHES)
         self.most_elements = 0  # in one batch that was run
+        self.most_on_beats: dict[Hashable, int] = collections.defaultdict(int)  # the same, by phase and kind of step
         self.records_left = RECORD_BATCHES
         self.is_of_settings = False  # each item has a loop of its own
         self.seconds_left = READING_SECONDS
@@ -81,8 +84,9 @@ class Data:
     def wants_records(self) -> bool:
         return self.is_varied and self.records_left > 0
 
-    def maxima(self, phase: Hashable) -> Maxima:
-        return Maxima(self._run.setdefault(phase, dict(self.latest)), contents.matter)
+    def maxima(self, phase: Hashable, beats: Beats) -> Maxima:
+        floors = {beat: self.most_on_beats[phase, kind] for kind, beat in beats.items()}
+        return MaximaOnBeats(self._run.setdefault(phase, dict(self.latest)), contents.matter, floors)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -115,6 +119,7 @@ class Source(Followed):
         self.taken = data.taken
         self._data = data
         self._phase: Hashable = None
+        self._beats: Beats = {}
         self._stops: set[int] = set()
         self._record: int | None = None  # the position of the next
         self._runs_until = 0
@@ -133,12 +138,12 @@ class Source(Followed):
     def is_held(self, trains: bool) -> bool:
         return self.is_probing or (trains and self._data.is_varied and self._data.batches_run < _MIXED_BATCHES)
 
-    def skippable(self, count: int, phase: Hashable, trains: bool) -> int:
+    def skippable(self, count: int, phase: Hashable, trains: bool, beats: Beats) -> int:
         """Return how many of the next `count` batches can be skipped."""
         position = plain(self.position)
         if self.is_probing:
             return 0
-        self._phase = phase
+        self._phase, self._beats = phase, beats
         self._stops = self._find_stops(position, end := min(position + count, plain(self.total)))
         self._run = self._heavier_run(range(position, end))
         self._record = self._next_record(range(position, end)) if trains and self._data.wants_records else None
@@ -186,10 +191,13 @@ class Source(Followed):
     def _count(self, extent: Extent) -> None:
         if plain(self.position) in self._stops:  # the batch after a long one finds that one's outputs still alive
             self._runs_until = max(self._runs_until, plain(self.position) + 2)
+            draws.meet_a_large_batch()
         if plain(self.position) in self._run[0][:1]:
             self._runs_until, self._data.heaviest_runs[self._phase] = self._run[0].stop + 1, self._run[1]
         self._data.records_left -= plain(self.position) == self._record
         self._data.note_run(extent, self._phase)
+        for key in ((self._phase, kind) for kind, beat in self._beats.items() if beat.has(plain(self.position))):
+            self._data.most_on_beats[key] = max(self._data.most_on_beats[key], self._data.recent_elements[-1])
         self.position += 1
         self.taken += 1
         self._data.taken = plain(self.taken)

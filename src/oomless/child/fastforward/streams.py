@@ -75,7 +75,7 @@ class Stream(Source):
         return item
 
     def _find_stops(self, first: int, end: int) -> set[int]:
-        maxima = self._data.maxima(self._phase)
+        maxima = self._data.maxima(self._phase, self._beats)
         self._kept = {at: kept for at, kept in self._kept.items() if at >= first}
         for at, (_, extent) in sorted(self._kept.items()):
             if at < end:

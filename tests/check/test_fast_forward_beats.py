@@ -1,0 +1,82 @@
+"""Steps that treat their batches differently, so that the longest row need not make the peak."""
+
+import pytest
+from small_loops import SETUP
+
+DATA = """
+    random.seed(0)
+    torch.manual_seed(0)
+    lengths = [{SECOND: 40_000, 1001: 50_000}.get(at) or random.randint(8, 64) for at in range(3000)]
+    rows = list(map(ones, lengths))
+    loader = DataLoader(rows, collate_fn=padded)
+
+    def loss(tokens, is_heavy):
+        return model((tokens.repeat(4, 1) if is_heavy else tokens).cuda()).mean()
+"""
+EACH_16TH = {
+    "a loader": """
+        for number, tokens in enumerate(loader):
+            loss(tokens, number % 16 == 0).backward()
+    """,
+    "a generator": """
+        for number, tokens in enumerate(row[None] for row in rows):
+            loss(tokens, number % 16 == 0).backward()
+    """,
+    "a while": """
+        batches, number = iter(loader), 0
+        while number < 3000:
+            loss(next(batches), number % 16 == 0).backward()
+            number += 1
+    """,
+    "a loader that fetches ahead": """
+        from accelerate import Accelerator
+        for number, tokens in enumerate(Accelerator().prepare(loader)):
+            loss(tokens, number % 16 == 0).backward()
+    """,
+}
+
+
+@pytest.mark.parametrize("loop", EACH_16TH)
+@pytest.mark.parametrize(("second", "verdict"), [(2000, "out_of_memory"), (2005, "fits")])
+def test_heavy_step_gets_the_longest_row_that_falls_to_it(project, loop, second, verdict):
+    outcome = project.rehearse(SETUP, f"SECOND = {second}\n", DATA, EACH_16TH[loop])
+    assert outcome.verdict == verdict
+    assert outcome.report["steps_run"] < 300
+
+
+LIKELY_MEETINGS = {
+    "a later shuffle": """
+        loader = DataLoader(rows[900:2100], 2, shuffle=True, collate_fn=lambda rows: max(rows, key=len)[None])
+        for _ in range(100):
+            for number, tokens in enumerate(loader):
+                loss(tokens, number % 16 == 0).backward()
+    """,
+    "a step that counts on over epochs": """
+        loader, number = DataLoader(rows[:1201], collate_fn=padded), 0
+        for _ in range(100):
+            for tokens in loader:
+                number += 1
+                loss(tokens, number % 16 == 0).backward()
+    """,
+    "a common draw": """
+        for tokens in loader:
+            penalty = loss(tokens, True) if random.random() < 0.2 else 0
+            (loss(tokens, False) + penalty).backward()
+    """,
+}
+
+
+@pytest.mark.parametrize("kind", LIKELY_MEETINGS)
+def test_heavy_step_gets_the_longest_row_if_that_is_likely(project, kind):
+    outcome = project.rehearse(SETUP, "SECOND = None\n", DATA, LIKELY_MEETINGS[kind])
+    assert outcome.verdict == "out_of_memory"
+
+
+@pytest.mark.parametrize("length", ["16 * number", "min(45_000, 16 * number)"])
+def test_length_that_rises_cuts_the_longest_row_and_not_a_later_one(project, length):
+    script = f"""
+        for number, tokens in enumerate(loader, 1):
+            loss(tokens[:, : {length}], False).backward()
+    """
+    fast, full = project.rehearse_both_ways(SETUP, "SECOND = 2700\n", DATA, script)
+    assert fast.peak_bytes == pytest.approx(full.peak_bytes, rel=0.01)
