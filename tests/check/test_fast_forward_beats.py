@@ -80,3 +80,35 @@ def test_length_that_rises_cuts_the_longest_row_and_not_a_later_one(project, len
     """
     fast, full = project.rehearse_both_ways(SETUP, "SECOND = 2700\n", DATA, script)
     assert fast.peak_bytes == pytest.approx(full.peak_bytes, rel=0.01)
+
+
+# Each length fits by itself, and only the largest does not when it is taken four times.
+SIZES = {
+    "a draw in each 16th step": ("random.choice([16] * 99 + [30_000])", "number % 16 == 0"),
+    "a draw in late steps": ("int(30_000 * random.random() ** 200) + 1", "number > 2000"),
+    "two sizes that go round": ("4 + 5000 * (number % 7)", "1 + number % 5 // 4 == 2"),
+    "a peak in the middle": ("max(16, 30_000 - 100 * abs(number - 1500))", "number % 64 == 63"),
+    "a row that is picked in late steps": ("len(some[random.randrange(len(some))])", "number > 2000"),
+}
+
+
+@pytest.mark.parametrize(("length", "is_heavy"), SIZES.values(), ids=SIZES)
+def test_heavy_step_meets_the_largest_size(project, length, is_heavy):
+    script = f"""
+        some = rows[1500:]
+        for number in range(3000):
+            loss(ones(1, {length}), {is_heavy}).backward()
+    """
+    assert project.rehearse(SETUP, "SECOND = 2000\n", DATA, script).verdict == "out_of_memory"
+
+
+def test_steps_are_skipped_whose_micro_batches_are_picked_at_random(project):
+    script = """
+        for _ in range(100_000):
+            for _ in range(4):
+                loss(random.choice(rows)[None], False).backward()
+            optimizer.step()
+    """
+    outcome = project.rehearse(SETUP, "SECOND = 2000\n", DATA, script).fits()
+    assert outcome.peak_bytes > 50_000 * 1024 * 8
+    assert outcome.report["steps_run"] < 100

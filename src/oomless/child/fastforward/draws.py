@@ -21,6 +21,7 @@ Sampler = Callable[[int], list[Any]]  # given how many to draw
 
 LONGEST_ARRAY = 256
 _SAMPLES = 100_000  # an event that is rarer than one in these is left for the forecast to find
+_SAMPLES_FOR_A_LARGE = 2000
 _MOST_VALUES, _MOST_OPTIONS = 8, 32  # of a number and of a choice, each of which is tried
 _MOST_TRACED = 4  # in one turn; each can double the number of paths
 _MOST_ERRATIC = 4  # turns
@@ -36,9 +37,14 @@ class _Draw:
     sampled_for: list[Any] | None = None  # the arguments that gave these extremes
     extremes: list[Any] = field(default_factory=list)  # the largest first
     waiting: list[Any] = field(default_factory=list)  # values that it has yet to take, or functions that give one
+    is_a_number: bool = False  # and no option or row of numbers
     erratic_turns: int = 0
     heaviest: tuple[int, Any] = (-1, 0)  # the most bytes that a turn has allocated, and its value in that
     sample: Sampler = lambda count: [0] * count
+
+    def large(self) -> Any:
+        """Sampled anew each time, since it may be a key and no size."""
+        return max(self.sample(_SAMPLES_FOR_A_LARGE)) if self.is_a_number else self.extremes[0]
 
     def sampler(self) -> Callable[[], Any]:
         return itertools.chain.from_iterable(map(self.sample, itertools.repeat(1024))).__next__
@@ -62,7 +68,7 @@ class Draws:
         self.size_of: Callable[[Any], int] = lambda option: 0
         self.longest_rows: Callable[[int], list[int]] = lambda count: []  # of the tables that have so many
         self.values: dict[int, Any] = {}  # drawn in this turn, by variable
-        self.for_large_batches: dict[int, Any] = {}  # the same, to be drawn with those. None stands for the largest.
+        self.for_large_batches: dict[int, Any] = {}  # the same: those may be cut, or fall to a step that does more
         self._forced: dict[Site, Iterator[Any]] = {}  # in this turn
         self._traced = 0  # in this turn
         self.has_forced = False  # the same
@@ -90,9 +96,10 @@ class Draws:
         return {draw.name for draw in self._draws.values() if draw.waiting}
 
     def force(self, values: dict[int, Any], turns: int) -> None:
+        """None stands for a large one."""
         for draw in self._draws.values():
             if draw.name in values and not draw.waiting:
-                draw.waiting = [values[draw.name]] * turns
+                draw.waiting = [draw.large if values[draw.name] is None else values[draw.name]] * turns
 
     def note_work(self, work_bytes: int) -> None:
         for draw in self._draws.values():
@@ -103,12 +110,6 @@ class Draws:
         """More is kept on the card than when that was run. It comes in the turns before a stop, and at the stop."""
         for draw in self._draws.values():
             draw.waiting = draw.waiting or [draw.heaviest[1]] * 3
-
-    def meet_a_large_batch(self) -> None:
-        """It may be cut to a length that is drawn, or fall to a step that does more."""
-        for draw in (each for each in self._draws.values() if each.extremes and each.name in self.for_large_batches):
-            value = self.for_large_batches[draw.name]
-            draw.waiting = draw.waiting or [draw.extremes[0] if value is None else value] * 2
 
     def count_erratic(self, names: set[int]) -> bool:
         """Return whether one of them is no longer traced from now on."""
@@ -149,7 +150,7 @@ class Draws:
         """Return the number to hand out in place of one that was drawn. Equal arguments mean the same distribution."""
         with self.left_alone():
             draw, value = self._hand_out(value, arguments, functools.partial(_extremes, sample))
-        draw.sample = sample
+        draw.sample, draw.is_a_number = sample, True
         if draw.name in self.values or self._traced >= _MOST_TRACED or draw.erratic_turns >= _MOST_ERRATIC:
             self.values.setdefault(draw.name, value)
             return value

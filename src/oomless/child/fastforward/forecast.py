@@ -17,6 +17,7 @@ from oomless.child.fastforward.traced import Site
 _WINDOWS = (16_384, 2048, 512, 128, 32, 12)  # of paths, in which a cycle is looked for
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 16, 1024  # between two such looks
 _OTHER_DRAWS = 32
+_MOST_TOGETHER = 8
 _LAST_ROUNDS = 5  # of a leap, which are taken one by one for the landings among them
 _WORTH_ROUNDS, _LONGEST_LEAP, _MOST_ROUNDS = 32, 1 << 18, 5 << 18
 
@@ -37,9 +38,15 @@ class Outlook:
     crest: int = 0  # the last of them with the most memory in use
     is_at_end: bool = False  # of the loop
     last_turns: dict[Path, int] = field(default_factory=dict)  # the last iteration in which each path is taken
-    records: dict[Site, tuple[Any, int]] = field(default_factory=dict)  # each quantity's largest value, and when
+    # Each quantity's largest value along each path, and when.
+    records: dict[tuple[Path, Site], tuple[Any, int]] = field(default_factory=dict)
+    is_stopped: bool = False  # by a step that no path covers
     draws: Values = field(default_factory=dict)  # that no path covers
     keeping_draws: Values = field(default_factory=dict)  # with which a step keeps more than a steady forecast may
+
+
+def _record(path: Path, site: Site, outlook: Outlook) -> Any:
+    return outlook.records[path, site][0] if (path, site) in outlook.records else max(path.seen[site])
 
 
 @functools.cache
@@ -64,6 +71,15 @@ def _followed(path: Path, live: set[int]) -> dict[int, str]:
     }
 
 
+def _no_larger_together(path: Path, choices: dict[Site, str]) -> list[str]:
+    """Sizes that go round may each have had their largest value, but not at once, or not in this kind of step."""
+    cyclic = {site: formula for site, formula in choices.items() if " % " in formula}
+    if not cyclic or len(path.seen_together) > _MOST_TOGETHER:
+        return []
+    runs = ([f"({cyclic[site]} <= {run[site]!r})" for site in cyclic.keys() & run.keys()] for run in path.seen_together)
+    return ["(" + " | ".join(f"({' & '.join(tests) or True})" for tests in runs) + ")"]
+
+
 class _Program:
     """A path as a function that changes the variables if its tests hold, and then returns its large quantities."""
 
@@ -73,6 +89,7 @@ class _Program:
         self._amounts = "".join(f"({site!r}, {formula}), " for site, formula in sizes.items() if site not in choices)
         seen = {site: path.seen[site] if path.has_siblings else quantities[site].seen for site in choices}
         self._tests = [*path.conditions, *(f"among({formula}, {seen[site]!r})" for site, formula in choices.items())]
+        self._tests += _no_larger_together(path, choices)
         self.formulas, self.follows = _followed(path, live), path.may_follow
         self.returned = [(name, value) for name, value in path.runs[-1].returned.items() if name in live]
         self._tests += [
@@ -166,7 +183,7 @@ class Forecast:
             self._draw(draws.get(head, {}), values)
             program = self._take(programs.get(head, []), values, outlook, path)
             if program is None or program.path.depth <= depth:
-                outlook.is_at_end = program is not None
+                outlook.is_at_end, outlook.is_stopped = program is not None, program is None
                 if program is None and self._is_stopped_by_draws(
                     programs.get(head, []), values, draws.get(head, {}), path
                 ):
@@ -251,8 +268,8 @@ class Forecast:
                 if (amounts := program.step(values)) is None:
                     continue
                 for site, amount in amounts:
-                    if amount > self._record(site, outlook):
-                        outlook.records[site] = amount, outlook.covered
+                    if amount > _record(program.path, site, outlook):
+                        outlook.records[program.path, site] = amount, outlook.covered
             except Exception:  # a variable is missing, or out of range
                 continue
             if after is not program.path and after in program.path.kept_after:
@@ -261,9 +278,6 @@ class Forecast:
                 values.setdefault(name, value)
             return program
         return None
-
-    def _record(self, site: Site, outlook: Outlook) -> Any:
-        return outlook.records[site][0] if site in outlook.records else max(self._quantities[site].seen)
 
     def _leap(self, cycle: list[_Program], values: Values, outlook: Outlook, most: float, steady: bool) -> int:
         """If a cycle of paths moves each variable evenly, test its later rounds all at once. Return how many hold."""
@@ -307,7 +321,7 @@ class Forecast:
                     ok &= holds
                     for site, size in sizes:  # where one falls, it may just have had its largest value
                         amounts = size + 0 * rounds
-                        ok[1:] &= (numpy.diff(amounts) >= 0) | (amounts[:-1] <= self._record(site, outlook))
+                        ok[1:] &= (numpy.diff(amounts) >= 0) | (amounts[:-1] <= _record(program.path, site, outlook))
                 for name, value in expected.items():
                     ok &= abs(arrays[name] - value) <= abs(value) * 1e-12
             except Exception:  # a function that takes no arrays

@@ -106,7 +106,7 @@ class Pacer:
         for at, each in enumerate(running):
             if each.notes is None:
                 each.notes = Notes(Filling(self._blanks), items=self._items)
-                tables.forget_order()
+                tables.begin_pass(each.site, each.notes.lookups)
                 if at == 0:
                     weakref.finalize(each, recorder.rest).atexit = False
             each.notes.heads += 1

@@ -237,6 +237,7 @@ class Path:
         self.is_ambiguous = False
         self.has_siblings = False  # with the same tests, which take from other loaders
         self.seen: dict[Site, set[Any]] = collections.defaultdict(set)  # of each quantity, along this one
+        self.seen_together: list[dict[Site, Any]] = []  # in each run that no other has matched in all of them
         self.curves: dict[int, Curve] = collections.defaultdict(Curve)  # by variable
         self.passed_over = 0  # turns since its latest run that went another way, with no test to say why
         self.variants: dict[Hashable, Path | None] = {}  # by the constants in their tests

@@ -34,6 +34,15 @@ _LEAST_SECONDS, _MOST_SECONDS = 0.08, 5.0  # of one forecast
 _SHARD_SECONDS = 16.0
 
 
+def _force_draws(place: Place, outlook: Outlook, skipped: int) -> None:
+    """Those that lead to a new path, and the largest of each size for a step of a new kind."""
+    draws.force(outlook.draws, 1)
+    turns = outlook.covered - skipped + 1
+    if outlook.is_stopped and outlook.covered and turns <= max(place.notes.shortest_jump, 4) + 1:
+        drawn = beats.draws_for_large_batches(outlook.runs)
+        draws.force({name: None for name, value in drawn.items() if value is None}, 1 if outlook.draws else turns)
+
+
 class Planner:
     def __init__(self, recorder: Recorder, carrier: Carrier) -> None:
         self._recorder, self._carrier = recorder, carrier
@@ -97,7 +106,7 @@ class Planner:
         if outlook.landings and (short := self._too_short(place, outlook.landings[-1])):
             outlook = forecast.run(place.values, bounds := bounds | short, most, steady)
         if not outlook.landings:
-            draws.force(outlook.draws, 1)
+            _force_draws(place, outlook, 0)
             return None
         far = outlook.landings[-1]
         if place.held and (fed := feeding(place.arrival, place.snapshot)):
@@ -171,9 +180,10 @@ class Planner:
         if landing is None or landing.iterations < notes.shortest_jump:
             if outlook.covered < notes.shortest_jump:  # or else a commoner path than this may jump
                 notes.resting_until = max(notes.resting_until, notes.lookups.position + outlook.covered)
-            draws.force(outlook.draws, 1)
+            _force_draws(place, outlook, 0)
             return None
         draws.force(outlook.draws, outlook.covered - landing.iterations + 1)
+        _force_draws(place, outlook, landing.iterations)
         draws.force(outlook.keeping_draws, 1)
         if crest == outlook.covered <= landing.iterations + lead:
             notes.resting_until = notes.lookups.position + crest + 1
@@ -251,8 +261,9 @@ class Planner:
         # A loader may fetch one ahead. A `while` turns at a use of the card, before or after its step's forward pass.
         each = round((far.values[taken] - place.values[taken]) / far.iterations)
         lags = (0, 1) if cursor is None else [int(position == plain(cursor.position) * each + 1)]
-        found = {(kind, lag): beat.sooner(lag) for kind, beat in place.notes.beats[key].items() for lag in lags}
-        return {**found, **({} if total == UNKNOWN_TOTAL else beats.of_sizes(far, place.values, total, of_pass=start))}
+        found = {} if total == UNKNOWN_TOTAL else beats.of_sizes(far, place.values, total, of_pass=start)
+        found.update(((kind, lag), beat.sooner(lag)) for kind, beat in place.notes.beats[key].items() for lag in lags)
+        return found
 
     def _bound_by_data(self, place: Place, far: Landing, bounds: Values) -> bool:
         """Add a bound before each batch that must be run. Return whether the forecast has to be made again."""

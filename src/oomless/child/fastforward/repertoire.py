@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -15,6 +16,10 @@ from oomless.child.fastforward.traced import Site, Test, plain, tape
 _FEWEST_VALUES, _MOST_VALUES = 8, 32
 _REMEMBERED_FLAGS = 16  # sets of them, for each path
 _QUANTITY_LAUNCHES = 20_000  # to spend on running each value of a quantity
+
+
+def _is_within(sizes: dict[Site, Any], others: dict[Site, Any]) -> bool:
+    return all(size <= others.get(site, -math.inf) for site, size in sizes.items())
 
 
 class Repertoire:
@@ -84,6 +89,11 @@ class Repertoire:
 
     def _note_quantities(self, run: Run, path: Path) -> None:
         run.quantities |= run.unlikely_sizes if path.is_drifting else {}
+        now = {site: plain(number) for site, number in run.quantities.items()}
+        if not any(_is_within(now, earlier) for earlier in path.seen_together):
+            path.seen_together = [now, *(each for each in path.seen_together if not _is_within(each, now))][
+                :_MOST_VALUES
+            ]
         for site, number in run.quantities.items():
             self.quantities[site].seen.add(plain(number))
             path.seen[site].add(plain(number))

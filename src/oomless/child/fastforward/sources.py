@@ -191,7 +191,7 @@ class Source(Followed):
     def _count(self, extent: Extent) -> None:
         if plain(self.position) in self._stops:  # the batch after a long one finds that one's outputs still alive
             self._runs_until = max(self._runs_until, plain(self.position) + 2)
-            draws.meet_a_large_batch()
+            draws.force(draws.for_large_batches, 2)
         if plain(self.position) in self._run[0][:1]:
             self._runs_until, self._data.heaviest_runs[self._phase] = self._run[0].stop + 1, self._run[1]
         self._data.records_left -= plain(self.position) == self._record

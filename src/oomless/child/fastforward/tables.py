@@ -22,6 +22,7 @@ from oomless.child.script import syntax, user_code
 from oomless.runtime.hooks.patching import around, relay
 
 _MOST_STAGES = 64  # of a schedule, each of which is visited
+_MOST_TURNS_OF_A_PART = 32
 _MOST_NUMBERS, _MOST_REMEASURED = 5_000_000, 100_000
 
 
@@ -105,6 +106,8 @@ class Tables:
         self._measured: dict[tuple[int, int], list[int]] = {}  # by id and length: the rows that must be run
         self._wanted: dict[tuple[int, bool], dict[Any, list[int]]] = {}  # the same by length, for the tables in use
         self._longest: dict[int, list[int]] = {}  # by length: rows that have yet to be handed out
+        self._phases: dict[int, Hashable] = {}  # by length: of the run, in which those were last put there
+        self._passes: dict[Hashable, Lookups] = {}  # the latest, by the loop's site
         self._largest: dict[int, tuple[int, set[int]]] = {}  # by a list's id: its length, and the ids of those rows
         self._earlier: dict[int, list[Any]] = {}  # by id: the numbers that it held when it was last measured
         self._swaps: dict[int, tuple[int | None, int]] = {}  # by length: the row asked for, and the one handed out
@@ -192,7 +195,7 @@ class Tables:
                     wanted = [] if self._is_a_log(table, rows) else wanted
             self._measured[key] = self._wanted.setdefault((size, _is_of_numbers(table)), {})[key] = wanted
             if wanted and not _is_of_numbers(table):
-                self._longest[size] = sorted({*self._longest.get(size, ()), *wanted[:8]})
+                self._await_the_longest(size, wanted)
         return bool(self._measured[key])
 
     def _is_a_log(self, table: Any, rows: list[Any]) -> bool:
@@ -210,12 +213,22 @@ class Tables:
             self._largest[id(table)] = len(rows), {id(rows[at]) for at in places}
         return next((at for at, row in enumerate(rows) if id(row) in self._largest[id(table)][1]), math.inf)
 
-    def forget_order(self) -> None:
-        """A list may have been shuffled since the last pass."""
-        self._measured = {key: rows for key, rows in self._measured.items() if not rows or key[1] > _MOST_REMEASURED}
+    def begin_pass(self, site: Hashable, lookups: Lookups) -> None:
+        """A list may have been shuffled since the last one, unless that was only a short part of a step."""
+        if site not in self._passes or self._passes[site].position > _MOST_TURNS_OF_A_PART:
+            self._measured = {k: rows for k, rows in self._measured.items() if not rows or k[1] > _MOST_REMEASURED}
+        self._passes[site] = lookups
+
+    def _await_the_longest(self, size: int, wanted: list[int]) -> None:
+        self._longest[size] = sorted({*self._longest.get(size, ()), *wanted[:8]})
 
     def stops(self, lookups: Lookups, is_innermost: bool, phase: Hashable) -> Iterable[int]:
         """Yield in how many turns the loop comes to each row that must be run."""
+        for size, is_numbers in lookups.rows:
+            if not is_numbers and self._phases.setdefault(size, phase) != phase:
+                self._phases[size] = phase
+                for wanted in self._wanted[size, False].values():
+                    self._await_the_longest(size, wanted)
         if phase != lookups.phase[0]:
             lookups.phase, lookups.laps = (phase, lookups.position), {}
         turns_in_phase = lookups.position - lookups.phase[1]
