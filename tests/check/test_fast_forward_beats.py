@@ -112,3 +112,25 @@ def test_steps_are_skipped_whose_micro_batches_are_picked_at_random(project):
     outcome = project.rehearse(SETUP, "SECOND = 2000\n", DATA, script).fits()
     assert outcome.peak_bytes > 50_000 * 1024 * 8
     assert outcome.report["steps_run"] < 100
+
+
+def test_each_task_of_an_arrow_dataset_gets_its_longest_row(project):
+    script = """
+        import datasets
+        more = {"tokens": [[1] * 8] * 100_000, "task": [0] * 100_000}
+        own = {"tokens": [row.tolist() for row in rows], "task": [int(at % 10 == 0) for at in range(3000)]}
+        table = datasets.Dataset.from_dict({name: own[name] + more[name] for name in own})
+        for batch in DataLoader(table.with_format("torch")):
+            loss(batch["tokens"], batch["task"].item() == 1).backward()
+    """
+    assert project.rehearse(SETUP, "SECOND = 2010\n", DATA, script).verdict == "out_of_memory"
+
+
+@pytest.mark.parametrize("tasks", [(0, 1), ("words", "answers")])
+def test_each_task_gets_its_longest_row(project, tasks):
+    script = f"""
+        tasks = {tasks}
+        for tokens, (task,) in DataLoader([(row, tasks[at % 10 == 0]) for at, row in enumerate(rows)]):
+            loss(tokens, task == {tasks[1]!r}).backward()
+    """
+    assert project.rehearse(SETUP, "SECOND = 2000\n", DATA, script).verdict == "out_of_memory"

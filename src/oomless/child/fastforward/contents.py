@@ -33,6 +33,11 @@ def is_row_of_whole_numbers(array: Any) -> bool:
     return getattr(numbers(array, "iu"), "ndim", 0) == 1
 
 
+def is_a_task(name: Any) -> bool:
+    """Of a size: that some row has a certain small number."""
+    return type(name) is tuple and name[:1] == (_OWN,) and type(name[1]) is int
+
+
 def _counts(rows: Any, mark: int) -> Any:
     """Return how many in each row differ from the mark. A large table is not copied whole."""
     if rows.size <= _COUNTED_AT_ONCE or len(rows) == 1:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from oomless.child.fastforward import state
-from oomless.child.fastforward.contents import FAR, contents, is_row_of_whole_numbers, numbers
+from oomless.child.fastforward.contents import FAR, contents, is_a_task, is_row_of_whole_numbers, numbers
 from oomless.child.fastforward.thresholds import thresholds
 from oomless.child.fastforward.traced import unboxed
 from oomless.child.script import syntax, user_code
@@ -26,6 +26,7 @@ _DEEPEST = 5
 _LONGEST_PATH, _LONGEST_NAME = 400, 32
 _MOST_FOLDERS, _MOST_TABLES = 8, 4
 CONTENTS = "contents"  # a size that lies in an array's values
+_NAME = object()  # leads the place of a name that stands in the source
 WITHIN = "within"  # a size once more, to be ranked only with those below the same threshold
 # A text's tokens may go with these sooner than with its characters.
 TOKEN_GUESSES: dict[str, Callable[[str], int]] = {
@@ -63,11 +64,17 @@ def of(value: Any, settings: dict[Any, Any] | None = None) -> Extent:
         _add_contents(extent, path, part)
     if len(arrays := shapes(extent)) > 1:
         extent[(), "together"] = sum(map(math.prod, arrays.values()))
+    if tasks := [path for path, how in extent if how == CONTENTS and _is_a_task(path)]:  # each has its largest batch
+        extent |= dict.fromkeys(((path, CONTENTS) for path in tasks), sum(map(math.prod, arrays.values())) or 1)
     for key, size in list(extent.items()) if (limits := thresholds.all) else ():
         if size <= limits[-1]:
             how = CONTENTS if key[1] == CONTENTS else WITHIN
             extent[(WITHIN, limits[bisect.bisect_left(limits, size)], key), how] = size
     return extent
+
+
+def _is_a_task(path: tuple[Any, ...]) -> bool:
+    return bool(path) and (path[0] is _NAME or is_a_task(path[-1]))
 
 
 def total(extent: Extent) -> int:
@@ -166,7 +173,7 @@ def _add_contents(extent: Extent, path: tuple[Any, ...], value: Any) -> None:
     elif not contents.matter:
         return
     elif type(value) is str and len(value) <= _LONGEST_NAME and syntax.is_named([value]):
-        _note_number(extent, ("is", value), 1)
+        _note_number(extent, (_NAME, value), 1)
     elif type(value) is str:
         for name, measure in TOKEN_GUESSES.items():
             _note_number(extent, (*path, name), measure(value))

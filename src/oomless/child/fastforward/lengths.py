@@ -156,6 +156,7 @@ def heaviest(sizes: Tensor, batches: list[Any], held_batches: int) -> list[int]:
         joined.sum(1),
     ]
     costs += joined.unbind(dim=1)
+    costs += (padded[:, None] * longest[:, sizes.amax(dim=0) == 1]).unbind(dim=1)  # with a row of each task
     costs += (_with_thresholds(longest) * counts[:, None]).unbind(dim=1)
     costs += _with_thresholds(longest * counts[:, None]).unbind(dim=1)
     found = [int(at) for cost in costs for at in cost.topk(min(2, len(cost))).indices]
