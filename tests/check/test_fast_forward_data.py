@@ -475,3 +475,15 @@ def test_batches_that_are_larger_than_all_before_set_the_reserve_as_in_a_full_ru
 def test_varied_batches_that_fill_the_card_with_cache_are_tight(project):
     report = project.rehearse(SETUP, VARIED.format(SHUFFLED), gpu="850MiB").report
     assert (report["verdict"], "giving it back" in report["reason"]) == ("tight", True)
+
+
+@pytest.mark.parametrize("rises", [9, 10, 11])  # one of these ends just where the first jump begins
+def test_batch_that_is_fetched_ahead_does_not_grow_because_the_last_was_padded_to_its_length(project, rises):
+    script = f"""
+        lengths = [4000, *(100 + 20 * min(at, {rises}) for at in range(20_000))]
+        ahead = ones(1, 8)
+        for tokens in DataLoader([ones(1).expand(length) for length in lengths]):
+            step(torch.cat([ahead, ones(1, 20)], dim=1))
+            ahead = tokens
+    """
+    assert project.rehearse(SETUP, script).fits().peak_bytes < 80 << 20

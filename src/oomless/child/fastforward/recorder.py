@@ -37,6 +37,7 @@ from oomless.child.fastforward.traced import Test, TracedInt, is_bystander, plai
 from oomless.child.fastforward.trims import trims
 from oomless.child.script import syntax, user_code
 from oomless.child.tracking.allocator import block_bytes
+from oomless.child.tracking.tensors import block_of
 from oomless.child.tracking.tracker import allocator, inventory, timeline
 from oomless.common.user_code import is_ours
 
@@ -99,7 +100,8 @@ class Recorder:
         self._identities, self._strays = Identities(), Strays()
         self._latest: Values = {}  # of all that was ever read
         self._in_reach: set[int] = set()  # at the latest head
-        self._joins: set[tuple[int, int, int]] = set()  # in this turn: an axis, and its size before and after `cat`
+        # In this turn: an axis and its size before and after `cat`, with the addresses of the results.
+        self._joins: dict[tuple[int, int, int], set[int]] = {}
         self.joined: set[int] = set()  # the variables that are the first axis of such a tensor
         # The lengths that have grown in one turn, by its way through the code and their holder.
         self._grown: dict[Hashable, list[frozenset[int]]] = collections.defaultdict(list)
@@ -112,7 +114,9 @@ class Recorder:
             joined = original(keys, parts, axis)
             if tape.turn and len(parts) <= 4:
                 axis %= joined.dim()
-                self._joins.update((axis, p.shape[axis], joined.shape[axis]) for p in parts if p.dim() == joined.dim())
+                for part in (each for each in parts if each.dim() == joined.dim()):
+                    sizes = axis, part.shape[axis], joined.shape[axis]
+                    self._joins.setdefault(sizes, set()).add(block_of(joined))
             return joined
 
         for key in ("CPU", "CUDA"):
@@ -290,12 +294,21 @@ class Recorder:
                 continue
             if is_list and may_be_a_bank and 0 < after < before and syntax.is_named(self.names.keys(name)[-1:]):
                 self.emptied[name] = has_new_front
-            is_joined = (reading.axis, before, after) in self._joins or (name in self.joined and after < before)
+            is_joined = self._was_joined(reading, before, snapshot) or (name in self.joined and after < before)
             is_replaced = is_list and not turn.ends[name].has_grown_to(ends[name], reading.subject)
             changes[name] = Change(reading.kind, before, after, formula, is_joined, reading.axis, is_replaced)
         self.replaced.update(name for name, change in changes.items() if change.is_replaced)
         self.joined.update(name for name, change in changes.items() if change.is_joined and not change.axis)
         return changes
+
+    def _was_joined(self, reading: Reading, before: Any, snapshot: Snapshot) -> bool:
+        """It may be a copy of the result. But where batches vary, the next may be as long as the last was padded to."""
+        if (results := self._joins.get((reading.axis, before, plain(reading.value)))) is None:
+            return False
+        is_varied = any(isinstance(each, Source) and each.data.is_varied for each in snapshot.followed.values())
+        return not (reading.axis and is_varied) or (
+            type(reading.subject) is Tensor and block_of(reading.subject) in results
+        )
 
     def _gone(self, turn: _Turn, snapshot: Snapshot) -> set[int]:
         """Return the growing lists that the turn has deleted, as from a `defaultdict`."""
@@ -342,7 +355,7 @@ class Recorder:
                 limits[name] = reading.most
         clock.set(values[self.meters["clock"]], f"v[{self.meters['clock']}]")
         clock.readers.update(loop.package for loop in running)
-        self.models, self._joins = set(), set()
+        self.models, self._joins = set(), {}
         self._turn = _Turn(
             head=head,
             loops=[loop.token for loop in running],
