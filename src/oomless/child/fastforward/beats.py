@@ -72,8 +72,9 @@ def of_turns(turns: Iterable[tuple[list[Path], int]], position: int) -> Beats:
 def draws_for_large_batches(runs: collections.Counter[Path]) -> Values:
     """Return the tested ones of the common step that launches most, and None for each that may be a size."""
     common = [path.runs[-1] for path, count in runs.items() if count >= runs.total() * _COMMON_SHARE]
+    if not common or not (drawn := max(common, key=lambda run: run.launches).drawn):
+        return {}
     tested = set[int]().union(*(names_in(test.formula) for path in runs for test in path.runs[-1].tests))
-    drawn = max(common, key=lambda run: run.launches).drawn if common else {}
     return {name: value if name in tested else None for name, value in drawn.items()}
 
 

@@ -32,7 +32,7 @@ class _History:
     reset_from: float | None = None
     turn: int = 0  # of the tape, at its latest test
     moves_within_a_turn: bool = False
-    is_no_counter: bool = False  # as if it also begins anew within turns, like the count of a loop within the step
+    is_no_counter: bool = False  # it begins anew within turns, or is divided and has once stood still
 
 
 def _number_in(value: Any, is_tested: bool) -> float | None:
@@ -97,9 +97,7 @@ class HiddenCounters(Followed):
         twin = self.twins[site] + 0
         if unboxed(value) is value:
             return twin
-        box = sys.modules["numpy"].asarray(plain(twin))[
-            ()
-        ]  # the script may use it as the scalar of NumPy's that it had
+        box = sys.modules["numpy"].asarray(plain(twin))[()]  # the script may use it as NumPy's
         if not is_live(twin):
             return box
         twin.box = box

@@ -36,8 +36,8 @@ _SHARD_SECONDS = 16.0
 
 def _force_draws(place: Place, outlook: Outlook, skipped: int) -> None:
     """Those that lead to a new path, and the largest of each size for a step of a new kind."""
-    draws.force(outlook.draws, 1)
     turns = outlook.covered - skipped + 1
+    draws.force(outlook.draws, turns if skipped else 1)
     if outlook.is_stopped and outlook.covered and turns <= max(place.notes.shortest_jump, 4) + 1:
         drawn = beats.draws_for_large_batches(outlook.runs)
         draws.force({name: None for name, value in drawn.items() if value is None}, 1 if outlook.draws else turns)
@@ -182,7 +182,6 @@ class Planner:
                 notes.resting_until = max(notes.resting_until, notes.lookups.position + outlook.covered)
             _force_draws(place, outlook, 0)
             return None
-        draws.force(outlook.draws, outlook.covered - landing.iterations + 1)
         _force_draws(place, outlook, landing.iterations)
         draws.force(outlook.keeping_draws, 1)
         if crest == outlook.covered <= landing.iterations + lead:

@@ -113,10 +113,10 @@ class Recorder:
         def join(original: Any, keys: Any, parts: Any, axis: int = 0) -> Any:
             joined = original(keys, parts, axis)
             if tape.turn and len(parts) <= 4:
-                axis %= joined.dim()
+                axis, block = axis % joined.dim(), block_of(joined)
                 for part in (each for each in parts if each.dim() == joined.dim()):
                     sizes = axis, part.shape[axis], joined.shape[axis]
-                    self._joins.setdefault(sizes, set()).add(block_of(joined))
+                    self._joins.setdefault(sizes, set()).add(block)
             return joined
 
         for key in ("CPU", "CUDA"):

@@ -91,9 +91,8 @@ class Repertoire:
         run.quantities |= run.unlikely_sizes if path.is_drifting else {}
         now = {site: plain(number) for site, number in run.quantities.items()}
         if not any(_is_within(now, earlier) for earlier in path.seen_together):
-            path.seen_together = [now, *(each for each in path.seen_together if not _is_within(each, now))][
-                :_MOST_VALUES
-            ]
+            others = [each for each in path.seen_together if not _is_within(each, now)]
+            path.seen_together = [now, *others][:_MOST_VALUES]
         for site, number in run.quantities.items():
             self.quantities[site].seen.add(plain(number))
             path.seen[site].add(plain(number))

@@ -94,8 +94,10 @@ def _fill(lacking: list[tuple[Place, Tensor]]) -> bool:
 
 def give_to_rows(part: Part, leak: Leak, fillers: Fillers) -> bool:
     """Return whether the rows have taken this memory, and that of earlier jumps."""
-    tables, leak.may_be_on_rows = _tables_holding(part.like) if leak.may_be_on_rows else [], False
-    for table, example in tables:
+    if not leak.may_be_on_rows:
+        return False
+    leak.may_be_on_rows = False
+    for table, example in _tables_holding(part.like):
         rows = {key: _on_card(row) for key, row in _entries(table)}
         held = containers.blocks_of([tensor for row in rows.values() for tensor in row.values()])
         if sum(size for at, size in part.like.items() if at in held) < _NEARLY_ALL * sum(part.like.values()):

@@ -204,7 +204,7 @@ class Snapshot:
         kind: Any = type(container)
         base = built_in_base(kind)
         size = base.__len__(container)
-        if own := attributes(container):  # of a subclass
+        if kind is not base and (own := attributes(container)):
             self._take(self._names.of(name, ("own",)), own, list(own.items()), depth)
         if base not in (tuple, frozenset) or (kind is tuple and _is_a_window(container, place)):
             most = container.maxlen if kind is collections.deque else None

@@ -34,8 +34,7 @@ class Strays:
 
     def add_to(self, snapshot: Snapshot, site: Hashable, token: object) -> None:
         """Of the outermost loop and its pass. A look at the heap is slow, so it is repeated only if one has gone."""
-        has_lost_one = any(each() is None for each in self._found)
-        if token is not self._token and (site not in self._sites or has_lost_one):
+        if token is not self._token and (site not in self._sites or any(each() is None for each in self._found)):
             self._found = [weakref.ref(each) for each in _users_objects() if not snapshot.has_seen(each)]
         self._sites.add(site)
         self._token = token
