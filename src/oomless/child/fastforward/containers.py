@@ -39,6 +39,11 @@ class Repeats:
     left: int = 0  # that the script has not put other items in place of
 
 
+def surplus(counts: collections.Counter[int], ids: set[int]) -> int:
+    """Return how many items have no memory of their own. One that has the id of an item now gone stands only once."""
+    return sum(max(counts[each] - 1, 0) for each in ids)
+
+
 def most_copies() -> int:
     """Of items, with memory of their own. Filler takes that of the rest, since many blocks slow each look at them."""
     return max(int(_MOST_COPIES / max(allocator.level().blocks / _MANY_BLOCKS, 1) ** 2), 64)
@@ -195,8 +200,7 @@ def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tu
             if count % 8 == 1 and allocator.level().allocated_bytes >= most_bytes:
                 break
             holder[key] = copied(item)
-    left = sum(map(repeated.__contains__, map(id, items_in(holder))))
-    left = left if left > len(repeated) else 1
+    left = max(surplus(collections.Counter(map(id, items_in(holder))), repeated), 1)
     newest = {key[0]: key for key, _ in repeats}.values() if isinstance(holder, Shelves) else [repeats[-1][0]]
     companions = [weakref.ref(each) for key in newest for each in itertools.islice(tensors_of(holder[key]), 1)]
     return len(repeats), Repeats(name, repeated, left, companions, left)

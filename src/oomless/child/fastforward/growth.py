@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from oomless.child.fastforward import state
-from oomless.child.fastforward.containers import Repeats, items_in, most_copies
+from oomless.child.fastforward.containers import Repeats, items_in, most_copies, surplus
 from oomless.child.fastforward.graphs import Graphs
+from oomless.child.fastforward.shelves import Shelves
 from oomless.child.tracking.tracker import allocator, inventory
 
 _MATERIAL_SHARE = 0.005  # of the card
@@ -157,11 +158,11 @@ class Fillers:
         shared = [(each, each.repeats) for each in fillers if each.repeats and each.repeats.count > 1]
         for name in {repeats.name for _, repeats in shared} & readings.keys():
             length, self._lengths[name] = self._lengths.get(name, math.inf), readings[name].value
-            if readings[name].value > length:  # one that still grows drives none out, and counting takes long
-                continue
+            if readings[name].value > length and not (isinstance(readings[name].subject, Shelves) and readings[name].most):
+                continue  # one list that still grows drives none out, and counting takes long
             counts = collections.Counter(map(id, items_in(readings[name].container)))
             for filler, repeats in (each for each in shared if each[1].name == name):
-                repeats.left = min(sum(counts[each] for each in repeats.ids), repeats.count)
+                repeats.left = min(surplus(counts, repeats.ids), repeats.count)
                 if repeats.ids <= counts.keys() and filler.is_more_than(repeats.left / repeats.count):
                     # Those that have left the container may stand in another.
                     items = {id(item): item for item in items_in(readings[name].container) if id(item) in repeats.ids}
