@@ -1,6 +1,6 @@
 """Compare the fast-forward with `--full` on generated training scripts.
 
-python benchmarks/fast_forward.py [--keepers] [COUNT [FIRST_SEED]]
+python benchmarks/fast_forward.py [--keepers | --pairs] [COUNT [FIRST_SEED]]
 """
 
 import argparse
@@ -12,16 +12,21 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import generated_keepers
 import generated_loops
+import generated_pairs
 from warm import TORCH, WarmCommand
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--keepers", action="store_true", help="scripts that keep several things at once")
+    for flag, module, text in (
+        ("--keepers", generated_keepers, "scripts that keep several things at once"),
+        ("--pairs", generated_pairs, "scripts in which two things vary and meet"),
+    ):
+        parser.add_argument(flag, dest="generator", action="store_const", const=module, help=text)
     parser.add_argument("count", type=int, nargs="?", default=500)
     parser.add_argument("first", type=int, nargs="?", default=0)
     options = parser.parse_args()
-    count, first, generator = options.count, options.first, generated_keepers if options.keepers else generated_loops
+    count, first, generator = options.count, options.first, options.generator or generated_loops
     tally = Counter[str]()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch) / "project").mkdir()

@@ -1,46 +1,28 @@
 """Steps may treat their batches differently, as when each 16th adds a penalty or a rising length cuts them.
 
-The largest batch of all may then fall to a light step. So each kind of step gets the largest that falls to it.
+The largest batch of all may then fall to a light step. So each kind of step gets the largest that falls to it, and
+those that are largest when weighed by the step's other sizes.
 """
 
 import collections
 import functools
-import itertools
 import math
-import operator
-from collections.abc import Hashable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from oomless.child.fastforward import extents
+from oomless.child.fastforward import extents, products
 from oomless.child.fastforward.extents import Extent, Maxima
-from oomless.child.fastforward.forecast import Landing
+from oomless.child.fastforward.forecast import Steps
 from oomless.child.fastforward.paths import Path, Values, names_in
-from oomless.child.fastforward.traced import plain
 
-_MOST_TURNS = 4096  # that are looked through for a rhythm
-_HALVINGS = 6
-_LARGER = 1.02
+MOST_TURNS = 1 << 18  # that are told apart ahead of a jump; more batches than that are not read
+_MOST_KINDS = 62
+_POWERS = (0.3, 1.0, 3.0, 10.0)  # of a size beside the batch's. Some pair of them ranks steps as their memory does.
+_NOTCHES = 50  # to a factor of e. Sizes within one count as the same.
 _COMMON_SHARE = 0.1
 
-
-class Beat(NamedTuple):
-    """The positions in a pass that fall to one kind of step: so many in a row, and again after each period."""
-
-    start: int
-    period: int
-    width: int
-
-    def has(self, position: int) -> bool:
-        return position >= self.start and (position - self.start) % self.period < self.width
-
-    def sooner(self, positions: int) -> "Beat":
-        return self._replace(start=self.start - positions)
-
-    def within(self, first: int, end: int) -> Iterator[int]:
-        return filter(self.has, range(first, end))
-
-
-Beats = dict[Hashable, Beat]  # by the kind
+Scores = dict[Any, float]  # logarithms, by the kind of step and the way of weighing
 
 
 @functools.cache
@@ -50,27 +32,12 @@ def _kind(path: Path) -> Hashable:
     return run.launches, frozenset((test.site, test.answer) for test in run.tests if test.is_users)
 
 
-def are_alike(paths: Iterable[Path]) -> bool:
-    return len(set(map(_kind, paths))) < 2
-
-
-def of_turns(turns: Iterable[tuple[list[Path], int]], position: int) -> Beats:
-    """Each turn ahead has its paths and the position after it. A kind that comes unevenly gets some more positions."""
-    stretches: dict[Hashable, list[range]] = collections.defaultdict(list)
-    kinds = ((frozenset(map(_kind, paths)), end) for paths, end in itertools.islice(turns, _MOST_TURNS))
-    for kind, alike in itertools.groupby(kinds, key=operator.itemgetter(0)):
-        stretches[kind].append(range(position, position := max(end for _, end in alike)))
-    beats = {}
-    for kind, some in stretches.items():
-        ends = [each.stop for each in some[: max(len(some) - 1, 2)]]  # the last may be cut short
-        period, width = math.gcd(*map(operator.sub, ends[1:], ends)), max(map(len, some))
-        if 0 < width < period:
-            beats[kind] = Beat(ends[0] - width, period, width)
-    return beats
+def are_alike(paths: Collection[Path]) -> bool:
+    return len(set(map(_kind, paths))) < 2 and not any(path.factors for path in paths)
 
 
 def draws_for_large_batches(runs: collections.Counter[Path]) -> Values:
-    """Return the tested ones of the common step that launches most, and None for each that may be a size."""
+    """Return the tested ones of the common step that does most, and None for each that may be a size."""
     common = [path.runs[-1] for path, count in runs.items() if count >= runs.total() * _COMMON_SHARE]
     if not common or not (drawn := max(common, key=lambda run: run.launches).drawn):
         return {}
@@ -78,27 +45,109 @@ def draws_for_large_batches(runs: collections.Counter[Path]) -> Values:
     return {name: value if name in tested else None for name, value in drawn.items()}
 
 
-def of_sizes(far: Landing, now: Values, total: int, of_pass: Hashable) -> Beats:
-    """For sizes that follow a counter: the whole pass, or if they move, its first half, half of the rest, and so on."""
-    formulas = {number.formula for path in far.runs for number in path.runs[-1].quantities.values()}
-    formulas = {formula for formula in formulas if names_in(formula) <= now.keys()}
-    if all(now[name] == far.values[name] for formula in formulas for name in names_in(formula)):
-        sizes = frozenset(plain(number) for path in far.runs for number in path.runs[-1].quantities.values())
-        return {sizes: Beat(0, 2 * total, total)} if formulas else {}
-    edges = [total - (total >> halvings) for halvings in range(_HALVINGS)] + [total]
-    parts = enumerate(itertools.pairwise(edges))
-    return {(of_pass, number): Beat(start, 2 * total, end - start) for number, (start, end) in parts if start < end}
+def _weights(kind: Hashable, sizes: dict[Hashable, float]) -> Scores:
+    sizes = sizes | ({"all": sum(sizes.values())} if len(sizes) > 1 else {})
+    return {(kind, None, 0): 0.0} | {
+        (kind, key, power): size * power for key, size in sizes.items() for power in _POWERS
+    }
+
+
+@dataclass(frozen=True)
+class Beats:
+    """How the steps ahead weigh the batches at each position of a pass."""
+
+    first: int = 0  # position
+    labels: Any = ()  # from there on: the place of a step's weights
+    weights: Sequence[Scores] = ()
+    lags: Sequence[int] = ()  # by which the step that uses a batch may follow the one that fetches it
+
+    @classmethod
+    def of(cls, log: Mapping[Path, Steps], first: int, start: int) -> "Beats":
+        """`start` is what the log's counter was at the pass's first batch."""
+        import numpy
+
+        count = 1 + max(int(steps.turns.max()) for steps in log.values())
+        kinds = list(dict.fromkeys(map(_kind, log)))[:_MOST_KINDS]
+        sites = list(dict.fromkeys(site for path in log for site in path.factors))[: products.MOST_FACTORS]
+        ends, columns = numpy.full(count, first), numpy.zeros((1 + len(sites), count), numpy.int64)
+        for path, steps in log.items():
+            numpy.maximum.at(ends, steps.turns, steps.counts.round().astype(int) - start)
+            columns[0, steps.turns] |= 1 << kinds.index(_kind(path)) if _kind(path) in kinds else 0
+            for site in steps.sizes.keys() & sites:
+                notches = (numpy.log(steps.sizes[site]) * _NOTCHES).round().astype(int)
+                numpy.maximum.at(columns[1 + sites.index(site)], steps.turns, notches)
+        labels = numpy.zeros(count, numpy.int64)
+        for column in columns:
+            codes = numpy.unique(column, return_inverse=True)[1]
+            _, examples, labels = numpy.unique(labels * count + codes, return_index=True, return_inverse=True)
+        weights = [
+            _weights(
+                frozenset(kind for at, kind in enumerate(kinds) if bits >> at & 1),
+                {site: size / _NOTCHES for site, size in zip(sites, sizes, strict=True)},
+            )
+            for bits, *sizes in columns[:, examples].T.tolist()
+        ]
+        return cls(first, labels.repeat(numpy.diff(numpy.maximum.accumulate(ends), prepend=first)), weights)
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.labels)
+
+    def labels_at(self, position: int) -> Iterator[tuple[int, int]]:
+        """Each with its lag."""
+        lags = (lag for lag in self.lags if self.first <= position + lag < self.end)
+        return ((lag, self.labels.item(position + lag - self.first)) for lag in lags)
+
+    def scores(self, position: int, elements: float) -> Scores:
+        size = math.log(max(elements, 1))
+        labels = self.labels_at(position)
+        return {(lag, key): size + weight for lag, label in labels for key, weight in self.weights[label].items()}
+
+    def heaviest(self, first: int, sizes: Sequence[float]) -> set[int]:
+        """Return the positions of the batches with the highest scores, among these from `first` on."""
+        best = Best(self, {})
+        for position, size in enumerate(sizes if self.lags else (), first):
+            best.add(position, size)
+        return set(best.positions.values())
+
+    def tops(self) -> dict[Hashable, Any]:
+        """Return a mask of the labels' places for each kind of step, and for the largest value of each of its sizes."""
+        import numpy
+
+        keys = dict.fromkeys(key for each in self.weights for key in each if key[2] in (0, _POWERS[-1]))
+        weights = {key: numpy.array([each.get(key, -math.inf) for each in self.weights]) for key in keys}
+        return {key: (each == each.max())[self.labels] for key, each in weights.items()}
+
+
+@dataclass
+class Best:
+    """The batches that score higher than any that was run."""
+
+    beats: Beats
+    run: Scores
+    positions: dict[Hashable, int] = field(default_factory=dict)
+    _scores: Scores = field(default_factory=dict)
+    _elements: dict[Hashable, float] = field(default_factory=dict)  # the most so far, by label
+
+    def add(self, position: int, elements: float) -> bool:
+        if elements <= self._elements.get(labels := tuple(self.beats.labels_at(position)), 0):
+            return False
+        self._elements[labels], is_best = elements, False
+        for key, score in self.beats.scores(position, elements).items():
+            if score > self._scores.get(key, self.run.get(key, 0) + 1 / _NOTCHES):
+                self._scores[key], self.positions[key], is_best = score, position, True
+        return is_best
 
 
 class MaximaOnBeats(Maxima):
-    def __init__(self, floor: Extent, by_contents: bool, beats: dict[Beat, int]) -> None:
-        """Each beat comes with the most elements that were run on it."""
+    def __init__(self, floor: Extent, by_contents: bool, best: Best) -> None:
         super().__init__(floor, by_contents)
-        self._elements = {beat: elements * _LARGER for beat, elements in beats.items()}
+        self._best = best
 
     def add(self, position: int, extent: Extent) -> bool:
-        beats = [beat for beat in self._elements if beat.has(position)]
-        elements = extents.elements(extent) if beats else 0
-        for beat in (larger := [beat for beat in beats if elements > self._elements[beat]]):
-            self._elements[beat], self._positions[beat] = elements, position
-        return super().add(position, extent) or bool(larger)
+        is_best = bool(self._best.beats.lags) and self._best.add(position, extents.elements(extent))
+        return super().add(position, extent) or is_best
+
+    @property
+    def positions(self) -> set[int]:
+        return super().positions | set(self._best.positions.values())

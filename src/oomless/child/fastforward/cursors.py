@@ -172,6 +172,8 @@ class Cursor(Followed):
         if not (line := self._lines[path]).holds:
             return number
         if self._stream is not None and self._stream.is_stand_in:
+            if line.is_off:
+                return number
             number = line.at(position)
         turn.has_left_a_line |= is_read_ahead and line.is_used and not line.foresees(position, number)
         line.follow(position, number, may_break=is_read_ahead)
@@ -190,7 +192,10 @@ def _parts(item: Any, path: _Place) -> list[tuple[Hashable, Any]]:
 def _is_foreseen(lines: dict[_Place, Line], position: int, item: Any, path: _Place = ()) -> bool:
     """Return whether its numbers are what a forecast takes them to be, if the script uses any."""
     if type(item := plain(item)) is int and (line := lines.get(path)) and line.holds:
-        return line.foresees(position, item) or not any(each.is_used for each in lines.values())
+        if line.foresees(position, item):
+            return True
+        line.is_off = not any(each.is_used for each in lines.values())
+        return line.is_off
     return all(_is_foreseen(lines, position, part, (*path, key)) for key, part in _parts(item, path))
 
 

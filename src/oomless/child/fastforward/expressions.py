@@ -107,6 +107,8 @@ class Expressions:
         stores.note(traced.site_of(frame), form, value, operands)
         if form.startswith(("{}[{}]", "{}[({},", "{}[{},")):
             tables.note_index(*operands[:2])
+        if form == "{}[{}]":
+            value = tables.entry(frame, operands[0], operands[1], value)
         if form in ("{}[{}:]", "{}[:{}]") and type(value) in (list, tuple, Tensor):
             trims.note(traced.site_of(frame), operands[1])
         if ", :{}" in form and state.is_array(value) and len(cuts := list(filter(is_live, operands))) == 1:

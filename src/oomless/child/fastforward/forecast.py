@@ -5,11 +5,11 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from oomless.child.fastforward import paths
+from oomless.child.fastforward import paths, products
 from oomless.child.fastforward.paths import Path, Quantity, Values
 from oomless.child.fastforward.state import Kind
 from oomless.child.fastforward.traced import Site
@@ -17,7 +17,6 @@ from oomless.child.fastforward.traced import Site
 _WINDOWS = (16_384, 2048, 512, 128, 32, 12)  # of paths, in which a cycle is looked for
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 16, 1024  # between two such looks
 _OTHER_DRAWS = 32
-_MOST_TOGETHER = 8
 _LAST_ROUNDS = 5  # of a leap, which are taken one by one for the landings among them
 _WORTH_ROUNDS, _LONGEST_LEAP, _MOST_ROUNDS = 32, 1 << 18, 5 << 18
 
@@ -30,6 +29,22 @@ class Landing:
     runs: collections.Counter[Path] = field(default_factory=collections.Counter)  # as far as its forecast went
 
 
+class Top(NamedTuple):
+    """The largest value of a size along one path, with the first and the last iteration that has it."""
+
+    value: Any
+    first: int
+    last: int
+
+
+class Steps(NamedTuple):
+    """Along one path. Each is an array, with a value for every time that it is taken."""
+
+    turns: Any
+    counts: Any  # of the variable that was asked for, after the path
+    sizes: dict[Site, Any]  # its factors
+
+
 @dataclass
 class Outlook:
     landings: collections.deque[Landing] = field(default_factory=lambda: collections.deque(maxlen=4))  # the last ones
@@ -38,15 +53,14 @@ class Outlook:
     crest: int = 0  # the last of them with the most memory in use
     is_at_end: bool = False  # of the loop
     last_turns: dict[Path, int] = field(default_factory=dict)  # the last iteration in which each path is taken
-    # Each quantity's largest value along each path, and when.
-    records: dict[tuple[Path, Site], tuple[Any, int]] = field(default_factory=dict)
+    tops: dict[tuple[Path, Hashable], Top] = field(default_factory=dict)  # of each quantity and product
     is_stopped: bool = False  # by a step that no path covers
     draws: Values = field(default_factory=dict)  # that no path covers
     keeping_draws: Values = field(default_factory=dict)  # with which a step keeps more than a steady forecast may
 
-
-def _record(path: Path, site: Site, outlook: Outlook) -> Any:
-    return outlook.records[path, site][0] if (path, site) in outlook.records else max(path.seen[site])
+    def note_top(self, key: tuple[Path, Hashable], value: Any, first: int, last: int) -> None:
+        if (top := self.tops.get(key)) is None or value >= top.value:
+            self.tops[key] = Top(value, top.first if top and value == top.value else first, last)
 
 
 @functools.cache
@@ -58,7 +72,11 @@ def _for_arrays() -> dict[str, Any]:
             raise ValueError("it is not one value for each step")
         return value
 
-    names = paths.FUNCTIONS | {"math": numpy, "float": numpy.float64, "each": each}
+    def entry(table: int, index: Any) -> Any:
+        return paths.TABLES[table].take(numpy.asarray(index, int), mode="wrap")
+
+    names = paths.FUNCTIONS | {"math": numpy, "float": numpy.float64, "each": each, "entry": entry, "row_entry": entry}
+    names["factor"] = lambda size: numpy.maximum(size, 1.0)
     return names | {"int": numpy.trunc, "round": numpy.round, "among": lambda v, others: numpy.isin(v, list(others))}
 
 
@@ -71,25 +89,22 @@ def _followed(path: Path, live: set[int]) -> dict[int, str]:
     }
 
 
-def _no_larger_together(path: Path, choices: dict[Site, str]) -> list[str]:
-    """Sizes that go round may each have had their largest value, but not at once, or not in this kind of step."""
-    cyclic = {site: formula for site, formula in choices.items() if " % " in formula}
-    if not cyclic or len(path.seen_together) > _MOST_TOGETHER:
-        return []
-    runs = ([f"({cyclic[site]} <= {run[site]!r})" for site in cyclic.keys() & run.keys()] for run in path.seen_together)
-    return ["(" + " | ".join(f"({' & '.join(tests) or True})" for tests in runs) + ")"]
-
-
 class _Program:
-    """A path as a function that changes the variables if its tests hold, and then returns its large quantities."""
+    """A path as a function that changes the variables if its tests hold, and then returns its sizes."""
 
-    def __init__(self, path: Path, live: set[int], quantities: dict[Site, Quantity], bounds: Values) -> None:
+    def __init__(
+        self, path: Path, live: set[int], quantities: dict[Site, Quantity], bounds: Values, is_logged: bool
+    ) -> None:
         self.path, sizes = path, path.quantities(quantities)
         choices = {site: formula for site, formula in sizes.items() if quantities[site].is_choice}
-        self._amounts = "".join(f"({site!r}, {formula}), " for site, formula in sizes.items() if site not in choices)
+        factors = path.factors
+        watched: dict[Hashable, str] = {site: formula for site, formula in sizes.items() if site not in choices}
+        watched |= {each: products.formula([factors[site] for site in each]) for each in products.among(factors)}
+        self.keys = [(path, key) for key in watched]  # of the first sizes. The rest are for a log.
+        logged = [products.formula([each]) for each in factors.values()] if is_logged else []
+        self._amounts = "".join(f"{formula}, " for formula in (*watched.values(), *logged))
         seen = {site: path.seen[site] if path.has_siblings else quantities[site].seen for site in choices}
         self._tests = [*path.conditions, *(f"among({formula}, {seen[site]!r})" for site, formula in choices.items())]
-        self._tests += _no_larger_together(path, choices)
         self.formulas, self.follows = _followed(path, live), path.may_follow
         self.returned = [(name, value) for name, value in path.runs[-1].returned.items() if name in live]
         self._tests += [
@@ -159,6 +174,8 @@ class Forecast:
         self.weights = {blocks: 1.0}  # by variable: how much memory goes with it
         self._blocks = blocks  # the variable that counts those in use on the card
         self._vector: set[int] = set()  # the variables that a leap follows
+        self._log: dict[Path, list[Any]] | None = None  # rows of `Steps`, single ones and tables
+        self._counter = blocks  # the variable that it has
         self.live = paths.live_names((path for some in known.values() for path in some), quantities)
 
         # Those of inner frames may be missing at the start. If no test reads them, their last values will do.
@@ -181,7 +198,9 @@ class Forecast:
         most_load = self._load(values)
         while outlook.covered < most:
             self._draw(draws.get(head, {}), values)
-            program = self._take(programs.get(head, []), values, outlook, path)
+            program, sizes = self._take(programs.get(head, []), values, path)
+            if program is not None and (sizes or self._log is not None):
+                self._note_sizes(program, sizes, values, outlook)
             if program is None or program.path.depth <= depth:
                 outlook.is_at_end, outlook.is_stopped = program is not None, program is None
                 if program is None and self._is_stopped_by_draws(
@@ -215,32 +234,45 @@ class Forecast:
                         break
         return outlook
 
+    def _note_sizes(self, program: _Program, sizes: Sequence[Any], values: Values, outlook: Outlook) -> None:
+        for key, size in zip(program.keys, sizes, strict=False):
+            outlook.note_top(key, size, outlook.covered, outlook.covered)
+        if self._log is not None:
+            self._log[program.path].append((outlook.covered, values[self._counter], *sizes[len(program.keys) :]))
+
     def _load(self, values: Values) -> Any:
         return sum([values.get(name, 0) * weight for name, weight in self.weights.items()])
 
     def turns(self, start: Values) -> Iterator[Values]:
         """Yield the variables after each iteration that is covered."""
-        return (dict(values) for _, values in self.ways(start))
-
-    def ways(self, start: Values) -> Iterator[tuple[list[Path], Values]]:
-        """The same, with the paths that each has taken. The next changes the variables in place."""
         programs, draws = self._programs({}), self._draws()
-        values, path, depth = self._idle | start, self._arrival, self._arrival.ends_turn_of
-        head, outlook, taken = self._head, Outlook(), []
+        values, path, head, depth = self._idle | start, self._arrival, self._head, self._arrival.ends_turn_of
         while True:
             self._draw(draws.get(head, {}), values)
-            program = self._take(programs.get(head, []), values, outlook, path)
+            program = self._take(programs.get(head, []), values, path)[0]
             if program is None or program.path.depth <= depth:
                 return
             path, head = program.path, program.path.target
-            taken.append(path)
             if path.ends_turn_of == depth:
-                yield taken, values
-                taken = []
+                yield dict(values)
+
+    def steps(self, start: Values, most: int, counter: int) -> dict[Path, Steps]:
+        """Return what so many iterations do."""
+        import numpy
+
+        self._log, self._counter = collections.defaultdict(list), counter
+        self.run(start, {counter: math.inf}, most)
+        log, self._log, found = self._log, None, {}
+        for path, rows in log.items():
+            single = [row for row in rows if type(row) is tuple]
+            table = numpy.concatenate([*(row for row in rows if type(row) is not tuple), *([single] if single else [])])
+            turns, counts, *sizes = table.T
+            found[path] = Steps(turns.astype(int), counts, dict(zip(path.factors, sizes, strict=True)))
+        return found
 
     def _programs(self, bounds: Values) -> dict[Hashable, list[_Program]]:
         return {
-            head: [_Program(path, self.live, self._quantities, bounds) for path in some]
+            head: [_Program(path, self.live, self._quantities, bounds, self._log is not None) for path in some]
             for head, some in self._known.items()
         }
 
@@ -257,9 +289,10 @@ class Forecast:
     ) -> bool:
         """If others would not get it further, the stop is left to the draws that needed most."""
         others = (values | {name: draw() for name, draw in draws.items()} for _ in range(_OTHER_DRAWS if draws else 0))
-        return any(self._take(programs, each, Outlook(), after) for each in others)
+        return any(self._take(programs, each, after)[0] for each in others)
 
-    def _take(self, programs: list[_Program], values: Values, outlook: Outlook, after: Path) -> _Program | None:
+    def _take(self, programs: list[_Program], values: Values, after: Path) -> tuple[_Program | None, Sequence[Any]]:
+        """Return the one that fits, with its sizes."""
         for program in programs:
             if program.path.is_ambiguous and after not in program.follows:
                 continue
@@ -267,26 +300,21 @@ class Forecast:
             try:
                 if (amounts := program.step(values)) is None:
                     continue
-                for site, amount in amounts:
-                    if amount > _record(program.path, site, outlook):
-                        outlook.records[program.path, site] = amount, outlook.covered
             except Exception:  # a variable is missing, or out of range
                 continue
             if after is not program.path and after in program.path.kept_after:
                 values[self._blocks] = blocks + program.path.kept_after[after]
             for name, value in program.returned:
                 values.setdefault(name, value)
-            return program
-        return None
+            return program, amounts
+        return None, ()
 
     def _leap(self, cycle: list[_Program], values: Values, outlook: Outlook, most: float, steady: bool) -> int:
         """If a cycle of paths moves each variable evenly, test its later rounds all at once. Return how many hold."""
         if any(self.live & program.path.runs[-1].draws.keys() for program in cycle):
             return 0
         after = dict(values)
-        if not all(
-            self._take([now], after, Outlook(), then.path) for then, now in itertools.pairwise(cycle[-1:] + cycle)
-        ):
+        if not all(self._take([now], after, then.path)[0] for then, now in itertools.pairwise(cycle[-1:] + cycle)):
             return 0
         strides = {name: value - values[name] for name, value in after.items() if value != values.get(name, value)}
         turns = sum(program.path.ends_turn_of == self._arrival.ends_turn_of for program in cycle)
@@ -315,15 +343,28 @@ class Forecast:
             try:
                 arrays = values | {n: values[n] + stride * rounds for n, stride in strides.items() if n in self._vector}
                 expected = {name: arrays[name] + strides.get(name, 0) for name in self.live & values.keys()}
-                ok = numpy.ones(count, dtype=bool)
+                ok, taken = numpy.ones(count, dtype=bool), []
                 for program in cycle:
                     holds, sizes = program.step_arrays(arrays)
                     ok &= holds
-                    for site, size in sizes:  # where one falls, it may just have had its largest value
-                        amounts = size + 0 * rounds
-                        ok[1:] &= (numpy.diff(amounts) >= 0) | (amounts[:-1] <= _record(program.path, site, outlook))
+                    taken.append([each + 0 * rounds for each in (arrays[self._counter], *sizes)])
                 for name, value in expected.items():
                     ok &= abs(arrays[name] - value) <= abs(value) * 1e-12
             except Exception:  # a function that takes no arrays
                 return 0
-        return count if ok.all() else int(ok.argmin())
+        count = count if ok.all() else int(ok.argmin())
+        ends = [program.path.ends_turn_of == self._arrival.ends_turn_of for program in cycle]
+        for program, columns, before in zip(cycle, taken, itertools.accumulate(ends, initial=0), strict=False):
+            turns = outlook.covered + before + rounds[:count] * sum(ends)
+            self._note_rounds(program, turns, [each[:count] for each in columns], outlook) if count else None
+        return count
+
+    def _note_rounds(self, program: _Program, turns: Any, columns: list[Any], outlook: Outlook) -> None:
+        import numpy
+
+        counts, *sizes = columns
+        for key, size in zip(program.keys, sizes, strict=False):
+            first, last = size.argmax(), -1 - size[::-1].argmax()
+            outlook.note_top(key, size.item(first), turns.item(first), turns.item(last))
+        if self._log is not None:
+            self._log[program.path].append(numpy.stack([turns, counts, *sizes[len(program.keys) :]], axis=1))

@@ -158,7 +158,9 @@ class Fillers:
         shared = [(each, each.repeats) for each in fillers if each.repeats and each.repeats.count > 1]
         for name in {repeats.name for _, repeats in shared} & readings.keys():
             length, self._lengths[name] = self._lengths.get(name, math.inf), readings[name].value
-            if readings[name].value > length and not (isinstance(readings[name].subject, Shelves) and readings[name].most):
+            if readings[name].value > length and not (
+                isinstance(readings[name].subject, Shelves) and readings[name].most
+            ):
                 continue  # one list that still grows drives none out, and counting takes long
             counts = collections.Counter(map(id, items_in(readings[name].container)))
             for filler, repeats in (each for each in shared if each[1].name == name):

@@ -131,15 +131,15 @@ def _columns(holder: Any, rows: int, depth: int = 3) -> Iterator[Tensor]:
             yield from _columns(part, rows, depth - 1)
 
 
-def heaviest(sizes: Tensor, batches: list[Any], held_batches: int) -> list[int]:
+def heaviest(sizes: Tensor, batches: list[Any], held_batches: int) -> tuple[list[int], list[float]]:
     """Return the batches that are largest when padded, when joined, and with a cost that grows as the square.
 
-    Add some of the heaviest run of those that are held together.
+    Add some of the heaviest run of those that are held together. The second result is the padded size of each batch.
     """
     try:
         rows = sizes[torch.tensor([int(row) for batch in batches for row in batch], device="cpu")]
     except (TypeError, ValueError, IndexError):  # the keys are not row numbers
-        return []
+        return [], []
     counts = torch.tensor([len(batch) for batch in batches], device="cpu")
     batch_of_row = torch.repeat_interleave(counts)[:, None].expand_as(rows)
 
@@ -163,4 +163,4 @@ def heaviest(sizes: Tensor, batches: list[Any], held_batches: int) -> list[int]:
     if held_batches:
         run = range(len(batches))[heaviest_in_a_row(padded, held_batches)[0] :][:held_batches]
         found += [*run[:: math.ceil(len(run) / _MOST_OF_A_RUN)], run[-1]]
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(found)), padded.tolist()

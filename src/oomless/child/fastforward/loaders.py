@@ -7,7 +7,7 @@ import itertools
 import math
 import sys
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,9 +18,9 @@ from torch.utils.data import _utils, dataloader
 
 from oomless.child.device import ram
 from oomless.child.fastforward import extents, lengths, sources, workers
-from oomless.child.fastforward.beats import Beats
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.extents import Extent, Maxima
+from oomless.child.fastforward.rhythms import Rhythms
 from oomless.child.fastforward.sources import Data, Source
 from oomless.child.fastforward.state import Followed, SpareKey, attributes
 from oomless.child.fastforward.streams import Stream
@@ -50,9 +50,7 @@ class Rows(Data):
         self.long_rows: dict[Any, None] = {}  # the keys in the largest batches
         self.longest_made: list[int] = []  # if the script indexes it itself
         self.mixed_in: set[Any] = set()  # the phases in which those were tried together
-        self.beats: Beats = {}  # the latest of each kind of step
-        self.moving_beats: set[Hashable] = set()  # the kinds to which each pass gives other rows
-        self.awaiting: dict[Hashable, bool] = {}  # whether those have yet to meet the longest, if passes are skipped
+        self.rhythms = Rhythms()
         self.share = 1.0  # of its rows that the latest pass has come to, where another pass would draw others
         self.is_wanted_whole = False  # passes are skipped that would come to the rest
         self.has_read_all = False  # of those, as far as there was time
@@ -72,13 +70,6 @@ class Rows(Data):
     @property
     def _digest(self) -> object:
         return next((int(sizes.sum()) for sizes in self.stored if sizes is not None), self.largest)
-
-    def await_the_longest(self, passes: int) -> bool:
-        """Return whether so many more passes are likely to give them to a kind of step that has not had them."""
-        kinds = self.moving_beats - self.awaiting.keys()
-        likely = [kind for kind in kinds if passes * self.beats[kind].width * 2 >= self.beats[kind].period]
-        self.awaiting |= dict.fromkeys(likely, True)
-        return bool(likely)
 
     def in_place_of(self, keys: Any) -> Any:
         """A cache by name would miss the rows whose steps were skipped, so later passes repeat a batch that was run."""
@@ -178,17 +169,10 @@ class Feed(Source):
         maxima = self._data.maxima(self._phase, self._beats)
         for position in sorted(at for at in self._measured if first <= at < end):
             maxima.add(position, self._measured[position])
-        self._note_beats()
+        self._data.rhythms.note(self._beats, is_shuffled=self._shuffler is not None)
         if not maxima.positions and not self._mix[1] and (at := self._place_for_a_mix(first, end)) is not None:
             self._mix = at, self._mixed(at)
         return maxima.positions | ({max(self._mix[0], first)} if self._mix[1] else set())
-
-    def _note_beats(self) -> None:
-        rows = self._data
-        for kind, beat in (each for each in self._beats.items() if each[1].period < plain(self.total)):
-            has_moved = (rows.beats.get(kind, beat).start - beat.start) % beat.period
-            rows.moving_beats.update([kind] if has_moved or self._shuffler is not None else [])
-            rows.beats[kind] = beat
 
     def _sizes(self) -> dict[int, int]:
         unsized = self._measured.keys() - self._sized.keys()
@@ -231,14 +215,10 @@ class Feed(Source):
         """Return the batches that hold the most rows, the longest stored ones, or those that were longest before."""
         rows, batches = self._data, [self._rows(position) for position in range(first, end)]
         rows.stored = rows.stored or [lengths.stored(self._dataset)]
-        found = (
-            []
-            if rows.stored[0] is None
-            else lengths.heaviest(rows.stored[0], batches, rows.held.batches if rows.held else 0)
-        )
-        for places in (list(beat.within(first, end)) for beat in self._beats.values() if rows.stored[0] is not None):
-            on_beat = lengths.heaviest(rows.stored[0], [batches[at - first] for at in places], 0) if places else []
-            found += [places[at] - first for at in on_beat]
+        found: list[int] = []
+        if rows.stored[0] is not None:
+            found, sizes = lengths.heaviest(rows.stored[0], batches, rows.held.batches if rows.held else 0)
+            found += [at - first for at in self._beats.heaviest(first, sizes)]
         if rows.is_varied and not rows.is_exact and rows.passes > 1:
             long_rows = set(self._extreme_rows())
             found += [at for at, batch in enumerate(batches) if long_rows and not long_rows.isdisjoint(batch)][:16]
@@ -283,11 +263,7 @@ class Feed(Source):
         ):
             rows.mixed_in.add(self._phase)
             return first
-        for kind, beat in self._beats.items() if self._is_batched else ():
-            if rows.awaiting.get(kind) and (position := next(beat.within(first, end), None)) is not None:
-                rows.awaiting[kind] = False
-                return position
-        return None
+        return rows.rhythms.place_for_the_longest(first, end) if self._is_batched else None
 
     def _mixed(self, position: int) -> list[Any]:
         rows, usual = self._data, self._rows(position)
@@ -434,7 +410,10 @@ class Loaders:
             rows.mixed_in = set()
             rows.is_sampled |= not rows.is_exact
         return any(
-            [*(rows.is_wanted_whole for rows in partial), *(rows.await_the_longest(repeats) for rows in repeated)]
+            [
+                *(rows.is_wanted_whole for rows in partial),
+                *(rows.rhythms.await_the_longest(repeats) for rows in repeated),
+            ]
         )
 
     def shards(self, passes: range) -> list[Rows]:

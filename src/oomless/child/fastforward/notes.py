@@ -46,7 +46,7 @@ class Notes:
     cache_rooms: collections.deque[int] = field(default_factory=lambda: collections.deque(maxlen=8))  # at its heads
     is_near_failure: bool = False
     was_seen_whole: bool = True  # and did not begin in a skim
-    beats: dict[Hashable, Beats] = field(default_factory=dict)  # by their source and their paths
+    beats: dict[tuple[Hashable, ...], Beats] = field(default_factory=dict)  # by their source and their paths
     span: int = 0  # the most iterations that a forecast has covered
     launches: int = field(default_factory=driver.launches)  # at the latest head
     turn_launches: int = 0

@@ -21,6 +21,7 @@ class Line:
         self._hits = self._misses = self._breaks = 0
         self._handed_out: Any = None
         self._was_used = False
+        self.is_off = False  # items that were read ahead have left it, so it does not stand in for them
 
     @property
     def holds(self) -> bool:

@@ -13,14 +13,16 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from oomless.child.fastforward import products
 from oomless.child.fastforward.curves import Curve
 from oomless.child.fastforward.state import Kind
-from oomless.child.fastforward.traced import Site, Test
+from oomless.child.fastforward.traced import Site, Test, TracedInt, plain
 from oomless.child.tracking.allocator import Level
 
 Values = dict[int, Any]  # by the variable's name
 FUNCTIONS: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "among": lambda value, others: value in others}
-FUNCTIONS |= {"math": math, "each": lambda value, *variables: value}
+FUNCTIONS |= {"math": math, "each": lambda value, *variables: value, "factor": products.factor}
+TABLES: dict[int, Any] = {}  # arrays, in which formulas look entries up
 OPAQUE = "opaque()"  # stands in a formula for a function that a forecast does not have
 _REMEMBERED_RUNS = 6
 _DRIFTING_RUNS, _STEADY_RUNS = 3, 24  # so many surprises among so many runs
@@ -30,6 +32,13 @@ _TOP_RUNS = 3
 _REMEMBERED_STRIDES, _FEWEST_TURNS = 64, 2
 _MORE_LAUNCHES = 1.2
 _FEWEST_MISSES = 2
+
+
+def entry(table: int, index: int) -> Any:
+    return TABLES[table].item(index % len(TABLES[table]))
+
+
+FUNCTIONS |= {"entry": entry, "row_entry": entry}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -237,7 +246,7 @@ class Path:
         self.is_ambiguous = False
         self.has_siblings = False  # with the same tests, which take from other loaders
         self.seen: dict[Site, set[Any]] = collections.defaultdict(set)  # of each quantity, along this one
-        self.seen_together: list[dict[Site, Any]] = []  # in each run that no other has matched in all of them
+        self.tops: dict[Hashable, Any] = {}  # of each of its `sizes`: the largest that was run in this era
         self.curves: dict[int, Curve] = collections.defaultdict(Curve)  # by variable
         self.passed_over = 0  # turns since its latest run that went another way, with no test to say why
         self.variants: dict[Hashable, Path | None] = {}  # by the constants in their tests
@@ -396,12 +405,26 @@ class Path:
         return {s: f for s, f in formulas.items() if known[s].is_choice or names_in(f).isdisjoint(run.draws)}
 
     @property
-    def erratic_draws(self) -> set[int]:
-        """Those that are compared with other numbers each time, such as earlier draws. No formula follows that."""
+    def factors(self) -> dict[Site, str]:
+        """Return the formulas of the quantities that may be sizes, and that a forecast knows."""
+        run = self.runs[-1]
+        whole = {
+            site: each for site, each in run.quantities.items() if type(each) is TracedInt and not each.is_an_index
+        }
+        return {site: n.formula for site, n in whole.items() if names_in(n.formula).isdisjoint(run.draws)}
+
+    def note_tops(self) -> None:
+        values = {site: plain(number) for site, number in self.runs[-1].quantities.items()}
+        sizes: dict[Hashable, Any] = {p: products.value(values[s] for s in p) for p in products.among(self.factors)}
+        self.tops |= {key: max(size, self.tops.get(key, size)) for key, size in (sizes | values).items()}
+
+    @property
+    def erratic_conditions(self) -> set[str]:
+        """Those that compare with other numbers each time, such as earlier draws. No formula follows that."""
         if not self.is_local:
             return set()
         earlier, later = (set(map(condition, run.tests)) for run in list(self.runs)[-2:])
-        return set[int]().union(*map(names_in, later - earlier)) & self.runs[-1].draws.keys()
+        return later - earlier
 
     def excludes(self, tests: list[Test]) -> bool:
         """Return whether one of these tests has an answer that it never has along this path."""

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from oomless.child.fastforward import beats, extents
+from oomless.child.fastforward.beats import Beats
 from oomless.child.fastforward.carrying import Carrier
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Forecast, Landing, Outlook
@@ -222,7 +223,12 @@ class Planner:
         notes.span = max(notes.span, outlook.covered)
         is_drifting = any(path.drifts_in(place.depth) for path in outlook.last_turns)
         has_lead = place.loop.is_users and not place.loop.is_over_epochs
-        limits: list[float] = [turn + has_lead for _, turn in outlook.records.values()]
+        limits: list[float] = []
+        for (path, key), top in outlook.tops.items():
+            if is_growing and top.value >= path.tops.get(key, 0):
+                limits.append(top.last + has_lead)
+            elif top.value > path.tops.get(key, 0):
+                limits.append(top.first + has_lead)
         for path, runs in outlook.runs.items():
             limits += [curve.reach * outlook.covered // runs for curve in path.curves.values() if curve.reach < runs]
         is_cheap = not place.loop.is_over_epochs or notes.turn_launches < _CHEAP_LAUNCHES
@@ -250,19 +256,20 @@ class Planner:
             source.data.is_summed = True
         self._bound_by_data(place, far, bounds={})
 
-    def _beats(self, place: Place, far: Landing, source: Source, taken: int) -> beats.Beats:
-        position, total, cursor = plain(source.position), plain(source.total), place.loop.cursor
-        start = place.values[taken] - position
-        if (key := (taken, start, frozenset(far.runs))) not in place.notes.beats:
-            ways = () if beats.are_alike(far.runs) else self.forecast(place).ways(place.values)
-            turns = ((paths, round(values[taken]) - start) for paths, values in ways)
-            place.notes.beats[key] = beats.of_turns(turns, position)
+    def _beats(self, place: Place, far: Landing, source: Source, taken: int) -> Beats:
+        if not source.data.is_varied or beats.are_alike(far.runs):
+            return Beats()
+        position, cursor = plain(source.position), place.loop.cursor
+        start, each = place.values[taken] - position, (far.values[taken] - place.values[taken]) / far.iterations
+        turns = min(far.iterations + 1, math.ceil((plain(source.total) - position) / each) + 1, beats.MOST_TURNS)
+        key = taken, start, frozenset(far.runs)
+        if (found := place.notes.beats.get(key)) is None or found.end < position + (turns - 2) * each:
+            log = self.forecast(place).steps(place.values, turns, taken)
+            found = Beats.of(log, position, start) if log else Beats()
+            place.notes.beats = {old: kept for old, kept in place.notes.beats.items() if old[0] != taken} | {key: found}
         # A loader may fetch one ahead. A `while` turns at a use of the card, before or after its step's forward pass.
-        each = round((far.values[taken] - place.values[taken]) / far.iterations)
-        lags = (0, 1) if cursor is None else [int(position == plain(cursor.position) * each + 1)]
-        found = {} if total == UNKNOWN_TOTAL else beats.of_sizes(far, place.values, total, of_pass=start)
-        found.update(((kind, lag), beat.sooner(lag)) for kind, beat in place.notes.beats[key].items() for lag in lags)
-        return found
+        lags = (0, 1) if cursor is None else [int(position == plain(cursor.position) * round(each) + 1)]
+        return replace(found, lags=lags)
 
     def _bound_by_data(self, place: Place, far: Landing, bounds: Values) -> bool:
         """Add a bound before each batch that must be run. Return whether the forecast has to be made again."""
@@ -275,7 +282,7 @@ class Planner:
             if count <= 0 or (place.loop.is_over_epochs and count >= plain(source.total)):
                 continue
             source.data.is_of_settings |= place.notes.turn_heads > 1 and count <= far.iterations
-            on_beats = self._beats(place, far, source, taken) if source.data.is_varied else {}
+            on_beats = self._beats(place, far, source, taken)
             with extents.looking_up(
                 place.snapshot.dictionaries, place.snapshot.tables.values() if place.loop.is_users else ()
             ):

@@ -2,12 +2,12 @@
 
 import collections
 import itertools
-import math
 from collections.abc import Hashable
 from typing import Any
 
 from oomless.child.fastforward import paths, state
 from oomless.child.fastforward.draws import draws
+from oomless.child.fastforward.entries import entries
 from oomless.child.fastforward.flushes import Flushes
 from oomless.child.fastforward.paths import Change, Path, Quantity, Run
 from oomless.child.fastforward.state import Flags, Kind
@@ -16,10 +16,6 @@ from oomless.child.fastforward.traced import Site, Test, plain, tape
 _FEWEST_VALUES, _MOST_VALUES = 8, 32
 _REMEMBERED_FLAGS = 16  # sets of them, for each path
 _QUANTITY_LAUNCHES = 20_000  # to spend on running each value of a quantity
-
-
-def _is_within(sizes: dict[Site, Any], others: dict[Site, Any]) -> bool:
-    return all(size <= others.get(site, -math.inf) for site, size in sizes.items())
 
 
 class Repertoire:
@@ -54,11 +50,16 @@ class Repertoire:
         is_surprise = self._note_run(run, path)
         self._note_quantities(run, path)
         draws.note_work(run.work_bytes)
-        self.era += draws.count_erratic(path.erratic_draws)
+        erratic = path.erratic_conditions
+        self.era += draws.count_erratic(set[int]().union(*map(paths.names_in, erratic)) & run.draws.keys())
+        self.era += entries.count_erratic(erratic) if len(path.runs) > 1 and path.runs[-2].loop is run.loop else 0
         flipped = self._newly_flipped(path, flags)
         has_changed = bool(flipped), self._is_novel(run.tests), path.has_other_constants
         self.era += any(has_changed) or (is_surprise and not path.is_drifting)
         changes_weights = any(type(flag) is tuple for flag in flipped)  # which no forecast does for it
+        if path.era != self.era:
+            path.tops = {}
+        path.note_tops()
         path.era, path.is_settled = self.era, path.is_settled and not (tape.is_full or is_a_miss or changes_weights)
         for one, other in itertools.permutations(filter(None, general.variants.values()), 2):
             one.is_settled &= other.is_disused or one.follows.isdisjoint(other.follows)
@@ -89,17 +90,14 @@ class Repertoire:
 
     def _note_quantities(self, run: Run, path: Path) -> None:
         run.quantities |= run.unlikely_sizes if path.is_drifting else {}
-        now = {site: plain(number) for site, number in run.quantities.items()}
-        if not any(_is_within(now, earlier) for earlier in path.seen_together):
-            others = [each for each in path.seen_together if not _is_within(each, now)]
-            path.seen_together = [now, *others][:_MOST_VALUES]
         for site, number in run.quantities.items():
             self.quantities[site].seen.add(plain(number))
             path.seen[site].add(plain(number))
             is_drawn = not paths.names_in(number.formula).isdisjoint(run.draws)  # its extremes are run in any case
             # One of a path that drifts is a size, and not an index.
             affordable = 0 if is_drawn or path.is_drifting else _QUANTITY_LAUNCHES // max(run.launches, 1)
-            self.quantities[site].most_values = min(max(affordable, _FEWEST_VALUES + is_drawn), _MOST_VALUES)
+            most = min(max(affordable, _FEWEST_VALUES + is_drawn), _MOST_VALUES)
+            self.quantities[site].most_values = 0 if number.formula.startswith("row_entry") else most
 
     def usual_twin(self, arrival: Path, depth: int, flags: Flags) -> Path:
         """Return the loop's usual path if it leaves things as this one has, and else this one.

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 import torch
 
 from oomless.child.fastforward import extents
-from oomless.child.fastforward.beats import Beats, MaximaOnBeats
+from oomless.child.fastforward.beats import Beats, Best, MaximaOnBeats, Scores
 from oomless.child.fastforward.contents import contents
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.extents import Extent, Maxima
@@ -52,7 +52,7 @@ class Data:
         self.heaviest_runs: dict[Hashable, int] = {}  # the elements that were held together, in each phase
         self.recent_elements: collections.deque[int] = collections.deque(maxlen=_RECENT_BATCHES)
         self.most_elements = 0  # in one batch that was run
-        self.most_on_beats: dict[Hashable, int] = collections.defaultdict(int)  # the same, by phase and kind of step
+        self.scores: dict[Hashable, Scores] = collections.defaultdict(dict)  # the highest that were run, by phase
         self.records_left = RECORD_BATCHES
         self.is_of_settings = False  # each item has a loop of its own
         self.seconds_left = READING_SECONDS
@@ -85,8 +85,8 @@ class Data:
         return self.is_varied and self.records_left > 0
 
     def maxima(self, phase: Hashable, beats: Beats) -> Maxima:
-        floors = {beat: self.most_on_beats[phase, kind] for kind, beat in beats.items()}
-        return MaximaOnBeats(self._run.setdefault(phase, dict(self.latest)), contents.matter, floors)
+        floor = self._run.setdefault(phase, dict(self.latest))
+        return MaximaOnBeats(floor, contents.matter, Best(beats, self.scores[phase]))
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -119,7 +119,7 @@ class Source(Followed):
         self.taken = data.taken
         self._data = data
         self._phase: Hashable = None
-        self._beats: Beats = {}
+        self._beats = Beats()
         self._stops: set[int] = set()
         self._record: int | None = None  # the position of the next
         self._runs_until = 0
@@ -196,8 +196,8 @@ class Source(Followed):
             self._runs_until, self._data.heaviest_runs[self._phase] = self._run[0].stop + 1, self._run[1]
         self._data.records_left -= plain(self.position) == self._record
         self._data.note_run(extent, self._phase)
-        for key in ((self._phase, kind) for kind, beat in self._beats.items() if beat.has(plain(self.position))):
-            self._data.most_on_beats[key] = max(self._data.most_on_beats[key], self._data.recent_elements[-1])
+        run, scores = self._data.scores[self._phase], self._beats.scores(plain(self.position), extents.elements(extent))
+        run |= {key: max(score, run.get(key, 0)) for key, score in scores.items()}
         self.position += 1
         self.taken += 1
         self._data.taken = plain(self.taken)

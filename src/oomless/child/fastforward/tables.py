@@ -2,20 +2,24 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import operator
 import re
 import sys
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.utils import data
 
 from oomless.child.fastforward import lengths, state
-from oomless.child.fastforward.draws import draws
+from oomless.child.fastforward.draws import caller, draws
+from oomless.child.fastforward.entries import entries
 from oomless.child.fastforward.loaders import loaders
+from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.snapshot import Snapshot
 from oomless.child.fastforward.traced import is_live, plain, tape, unboxed
 from oomless.child.script import syntax, user_code
@@ -23,6 +27,7 @@ from oomless.runtime.hooks.patching import around, relay
 
 _MOST_STAGES = 64  # of a schedule, each of which is visited
 _MOST_TURNS_OF_A_PART = 32
+_MOST_OPTIONS = 8  # a table of no more is not watched
 _MOST_NUMBERS, _MOST_REMEASURED = 5_000_000, 100_000
 
 
@@ -62,6 +67,19 @@ def _rows(table: Any) -> Any:
     if state.is_array(table):
         return table.tolist() if table.ndim == 1 else list(map(tuple, table.tolist()))
     return list.copy(table) if isinstance(table, list) else table
+
+
+def _key(table: Any, size: int) -> tuple[int, int]:
+    is_list = isinstance(table, list) or _is_of_numbers(table)
+    return id(table) if is_list else hash((type(table), str(state.attributes(table).get("_name")))), size
+
+
+def _numbers(table: Any) -> Any:
+    """Return a copy as an array. None if it holds other things too."""
+    rows = list(table) if type(table) is tuple else _rows(table)
+    if len(rows) > _MOST_NUMBERS or not {*map(type, map(unboxed, rows))} <= {bool, int, float}:
+        return None
+    return array if not (array := sys.modules["numpy"].array(rows)).dtype.hasobject else None
 
 
 def _extremes(rows: list[Any]) -> list[int]:
@@ -104,6 +122,7 @@ class Tables:
         self._candidates: set[int] = set()
         self._patched: set[type] = set()
         self._measured: dict[tuple[int, int], list[int]] = {}  # by id and length: the rows that must be run
+        self._sizes: dict[tuple[int, int], Any] = {}  # the same: of all rows, if they vary
         self._wanted: dict[tuple[int, bool], dict[Any, list[int]]] = {}  # the same by length, for the tables in use
         self._longest: dict[int, list[int]] = {}  # by length: rows that have yet to be handed out
         self._phases: dict[int, Hashable] = {}  # by length: of the run, in which those were last put there
@@ -153,6 +172,23 @@ class Tables:
         if may_move and (is_schedule or is_array_of_numbers(table)):
             self.look_up(table, index)
 
+    def entry(self, frame: FrameType, table: Any, index: Any, value: Any) -> Any:
+        """Return `table[index]`, which is this value. A number gets its formula."""
+        if not entries.counts(index) or id(table) in self.growing or not draws.is_wanted:
+            return value
+        is_scalar = type(value) is torch.Tensor and not value.ndim and value.is_cpu and not value.requires_grad
+        number = value.item() if is_scalar else value
+        if type(unboxed(number)) in (bool, int, float):
+            if isinstance(table, (list, tuple)) or type(table) is dict or is_array_of_numbers(table):
+                number = entries.number(frame, number, index, id(table), functools.partial(_numbers, table))
+            if not is_scalar:
+                return number
+            scalars.follow_tensor(value, number) if is_live(number) else None
+        is_short = type(table) in (list, tuple) and len(table) <= _MOST_OPTIONS
+        if is_short and not is_scalar and (sizes := lengths.stored(table)) is not None:
+            entries.note_rows(frame, index, 1, sizes.sum(dim=1).numpy())
+        return value
+
     def look_up(self, table: Any, index: Any) -> Any:
         """Note an index, and return the one to use."""
         if torch.compiler.is_compiling() or not draws.is_wanted or id(table) in self.growing:
@@ -164,6 +200,8 @@ class Tables:
             first = first[0]
         if not hasattr(type(first), "__index__") or getattr(first, "ndim", None) or getattr(first, "is_cuda", False):
             return index
+        if entries.counts(first) and (first is index or type(index) is slice):
+            self._note_size(table, first, index)
         with tape.paused():
             size, row = len(table), int(first)
             if size <= 8 or row < 0 or not self._study(table, size):
@@ -180,13 +218,20 @@ class Tables:
                 return slice(start, start + len(range(size)[index]))
             return given if first is index else [given, *map(int, index[1:])]
 
+    def _note_size(self, table: Any, first: Any, index: Any) -> None:
+        with tape.paused():
+            size = len(table)
+        if size and (sizes := self._sizes.get(_key(table, size))) is not None:
+            entries.note_rows(caller(), first, len(range(size)[index]) if type(index) is slice else 1, sizes)
+
     def _study(self, table: Any, size: int) -> bool:
         is_list = isinstance(table, list) or _is_of_numbers(table)
-        key = (id(table) if is_list else hash((type(table), str(state.attributes(table).get("_name")))), size)
-        if key not in self._measured:
+        if (key := _key(table, size)) not in self._measured:
             rows = _rows(table)
             made = loaders.longest_rows_made(table) if _makes_its_rows(table) else []
-            wanted = made or lengths.longest_rows(lengths.stored(rows))
+            stored = None if made else lengths.stored(rows)
+            wanted = made or lengths.longest_rows(stored)
+            self._sizes[key] = None if stored is None or _is_of_numbers(table) else stored.sum(dim=1).numpy()
             first = rows[0] if is_list else None
             if type(first) in (bool, int, float) or (type(first) is tuple and not any(map(state.is_array, first[:1]))):
                 with contextlib.suppress(Exception):  # rows that cannot be compared

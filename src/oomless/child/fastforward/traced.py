@@ -154,6 +154,7 @@ class Traced:
     looked_up_at: Site | None = None  # in a dict or a set, which then compares it with the key that it finds
     is_used = False  # by another traced operation
     is_ranked = False  # against another number, after which `max` or the script may still hand it on
+    is_an_index = False  # of a table whose entries are followed
     box: Any = None  # the scalar of NumPy's that it stands for
     __array_priority__ = -1.0  # such a scalar leaves arithmetic to us, and an array does not
 
