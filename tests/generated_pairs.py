@@ -36,6 +36,15 @@ LEVELS = {
         "    wait_{x} = {period}\n    return 8",
         "due_{x}()",
     ),
+    "set once": (
+        "held_{x} = [1]\ndef now_{x}(n):\n    if n == {at}: held_{x}[0] = 8\n    return held_{x}[0]",
+        "now_{x}(n)",
+    ),
+    "shapes": ("shapes_{x} = [(1, 1), (8, 8), (2, 2), (1, 1), (3, 3)]", "shapes_{x}[n // {period} % 5][0]"),
+    "loader": (
+        "other_{x} = iter(DataLoader([torch.ones(int(size)) for size in torch.rand(STEPS) ** 12 * 8 + 1], None))",
+        "len(next(other_{x}))",
+    ),
     "draw": ("", "8 if random.random() < 0.3 else 1"),
 }
 # What a step does with its level.
@@ -44,6 +53,7 @@ USES = {
     "passes": "passes *= {x}",
     "cut": "tokens = tokens[:, : tokens.shape[1] * {x} // 8]",
     "branch": "if {x} > 6: tokens = torch.cat([tokens] * 4)",
+    "kept": "kept_{x}.append(torch.empty({x} << 12, device='cuda'))",
     "buffer": "buffer_{x} = torch.empty({x} << 20, device='cuda')",
 }
 STEP = """
@@ -55,9 +65,10 @@ def step(tokens, number):
     optimizer.zero_grad()
     {move}
 """
-INDEXED = {
-    "indexed": DATA["batches"].replace("lambda: made", "lambda: (made[at] for at in range(BATCHES))"),
-}
+BY_NUMBER = """
+    for number in range(STEPS):
+        step(made[number % BATCHES], number)
+"""
 
 
 def _level(draw, name):
@@ -66,14 +77,15 @@ def _level(draw, name):
     numbers = {"x": name, "period": period, "phase": draw.randrange(period), "long_period": draw.randrange(40, 130)}
     numbers |= {"at": draw.randrange(200, 1000), "milestones": tuple(sorted(draw.sample(range(1200), 6)))}
     setup, level = (each.format(stages=draw.sample([1, 2, 3, 4, 8], 5), **numbers) for each in LEVELS[kind])
-    return f"{kind} {use}", setup, f"{name} = {level}\n{USES[use].format(x=name)}"
+    return f"{kind} {use}", f"{setup}\nkept_{name} = []", f"{name} = {level}\n{USES[use].format(x=name)}"
 
 
 def script(seed):
-    draw, data = random.Random(seed), DATA | INDEXED
+    draw, loops = random.Random(seed), LOOPS | {"by number": BY_NUMBER}
     kinds = {
-        name: draw.choice(list(table)) for name, table in {"loop": LOOPS, "counter": COUNTERS, "data": data}.items()
+        name: draw.choice(list(table)) for name, table in {"loop": loops, "counter": COUNTERS, "data": DATA}.items()
     }
+    kinds |= {"data": "batches"} if kinds["loop"] == "by number" else {}
     is_data_varied = draw.random() < 0.5
     levels = [_level(draw, name) for name in "ab"[is_data_varied:]]
     kinds |= {"pair": " × ".join(["lengths"] * is_data_varied + [kind for kind, _, _ in levels])}
@@ -83,10 +95,10 @@ def script(seed):
     parts = [
         generated_loops.START.format(epochs=epochs, batches=batches, spread=1, **unused),
         LENGTHS.format(spread=0.7 * is_data_varied),
-        data[kinds["data"]],
+        DATA[kinds["data"]],
         counter,
         *(setup for _, setup, _ in levels),
         STEP.format(read=read, move=move, uses=textwrap.indent("\n".join(lines for _, _, lines in levels), "    ")),
-        LOOPS[kinds["loop"]],
+        loops[kinds["loop"]],
     ]
     return Script(kinds, "\n".join(map(textwrap.dedent, parts)) + "\n")

@@ -36,11 +36,16 @@ def are_alike(paths: Collection[Path]) -> bool:
     return len(set(map(_kind, paths))) < 2 and not any(path.factors for path in paths)
 
 
+def _effort(path: Path) -> tuple[int, ...]:
+    """One that leads into an inner loop is only the start of its step."""
+    return path.ends_turn_of, path.runs[-1].launches, min(run.work_bytes for run in path.runs)
+
+
 def draws_for_large_batches(runs: collections.Counter[Path]) -> Values:
     """Return the tested ones of the common step that does most, and None for each that may be a size."""
-    common = [path.runs[-1] for path, count in runs.items() if count >= runs.total() * _COMMON_SHARE]
-    if not common or not (drawn := max(common, key=lambda run: run.launches).drawn):
-        return {}
+    drawing = collections.Counter({path: count for path, count in runs.items() if path.runs[-1].drawn})
+    common = [path for path, count in drawing.items() if count >= drawing.total() * _COMMON_SHARE]
+    drawn = max(common, key=_effort).runs[-1].drawn if common else {}
     tested = set[int]().union(*(names_in(test.formula) for path in runs for test in path.runs[-1].tests))
     return {name: value if name in tested else None for name, value in drawn.items()}
 
@@ -68,13 +73,13 @@ class Beats:
 
         count = 1 + max(int(steps.turns.max()) for steps in log.values())
         kinds = list(dict.fromkeys(map(_kind, log)))[:_MOST_KINDS]
-        sites = list(dict.fromkeys(site for path in log for site in path.factors))[: products.MOST_FACTORS]
+        sites = list(dict.fromkeys(each for path in log for each in path.factors.items()))[: products.MOST_FACTORS]
         ends, columns = numpy.full(count, first), numpy.zeros((1 + len(sites), count), numpy.int64)
         for path, steps in log.items():
             numpy.maximum.at(ends, steps.turns, steps.counts.round().astype(int) - start)
             columns[0, steps.turns] |= 1 << kinds.index(_kind(path)) if _kind(path) in kinds else 0
-            for site in steps.sizes.keys() & sites:
-                notches = (numpy.log(steps.sizes[site]) * _NOTCHES).round().astype(int)
+            for site in path.factors.items() & sites:  # with its formula, whose constants may come from a batch
+                notches = (numpy.log(steps.sizes[site[0]]) * _NOTCHES).round().astype(int)
                 numpy.maximum.at(columns[1 + sites.index(site)], steps.turns, notches)
         labels = numpy.zeros(count, numpy.int64)
         for column in columns:

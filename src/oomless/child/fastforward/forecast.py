@@ -99,6 +99,7 @@ class _Program:
         choices = {site: formula for site, formula in sizes.items() if quantities[site].is_choice}
         factors = path.factors
         watched: dict[Hashable, str] = {site: formula for site, formula in sizes.items() if site not in choices}
+        watched |= factors.items()
         watched |= {each: products.formula([factors[site] for site in each]) for each in products.among(factors)}
         self.keys = [(path, key) for key in watched]  # of the first sizes. The rest are for a log.
         logged = [products.formula([each]) for each in factors.values()] if is_logged else []

@@ -245,7 +245,7 @@ class Path:
         # No test tells it from another path, as when a loop ends a step after its data. What came before it does.
         self.is_ambiguous = False
         self.has_siblings = False  # with the same tests, which take from other loaders
-        self.seen: dict[Site, set[Any]] = collections.defaultdict(set)  # of each quantity, along this one
+        self.seen: dict[Hashable, set[Any]] = collections.defaultdict(set)  # of each quantity, along this one
         self.tops: dict[Hashable, Any] = {}  # of each of its `sizes`: the largest that was run in this era
         self.curves: dict[int, Curve] = collections.defaultdict(Curve)  # by variable
         self.passed_over = 0  # turns since its latest run that went another way, with no test to say why
@@ -405,7 +405,7 @@ class Path:
         return {s: f for s, f in formulas.items() if known[s].is_choice or names_in(f).isdisjoint(run.draws)}
 
     @property
-    def factors(self) -> dict[Site, str]:
+    def factors(self) -> dict[Any, str]:
         """Return the formulas of the quantities that may be sizes, and that a forecast knows."""
         run = self.runs[-1]
         whole = {

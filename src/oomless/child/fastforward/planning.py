@@ -6,7 +6,7 @@ import time
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from oomless.child.fastforward import beats, extents
+from oomless.child.fastforward import beats, extents, products
 from oomless.child.fastforward.beats import Beats
 from oomless.child.fastforward.carrying import Carrier
 from oomless.child.fastforward.draws import draws
@@ -229,6 +229,7 @@ class Planner:
                 limits.append(top.last + has_lead)
             elif top.value > path.tops.get(key, 0):
                 limits.append(top.first + has_lead)
+        limits += self._limits_for_passes(place, outlook)
         for path, runs in outlook.runs.items():
             limits += [curve.reach * outlook.covered // runs for curve in path.curves.values() if curve.reach < runs]
         is_cheap = not place.loop.is_over_epochs or notes.turn_launches < _CHEAP_LAUNCHES
@@ -249,6 +250,21 @@ class Planner:
                 and (path.work_bytes > arrival.work_bytes * 1.05 or path.target != arrival.target)
             ]
         return min(limits, default=math.inf)
+
+    def _limits_for_passes(self, place: Place, outlook: Outlook) -> Iterator[float]:
+        """A size that has risen meets all batches in the last pass over the data that has it."""
+        far, passes = outlook.landings[-1], []  # in turns: to the end of the present one, and of a whole one
+        if place.loop.is_over_epochs:
+            passes += [(0.0, 1.0) for rows in loaders.passes[place.notes.passes.start :] if rows.is_varied]
+        for name, source in place.sources.items() if not place.loop.is_over_epochs else ():
+            count = far.values.get(self._recorder.names.of(name, "taken"), 0) - plain(source.taken)
+            if source.data.is_varied and count > 0:
+                left, total = plain(source.total) - plain(source.position), plain(source.total)
+                passes.append((left * far.iterations / count, total * far.iterations / count))
+        for (path, site), top in outlook.tops.items() if passes else ():
+            seen, formula = path.seen.get(site, ()), path.factors.get(site)
+            if formula and not products.goes_round(formula) and min(seen) < top.value >= max(seen):
+                yield from (int(max(top.last - whole, left)) for left, whole in passes if top.last > left)
 
     def _measure_batches(self, place: Place, far: Landing) -> None:
         """What the steps keep may go with them, so their sizes must be known before the jump is."""

@@ -20,7 +20,11 @@ def among(factors: Mapping[Site, str]) -> Iterable[Product]:
     """Of these formulas. Sizes that only rise or fall are met at one end, or where one of them changes."""
     cyclic = {site for site, formula in factors.items() if _COMES_BACK.search(formula)}
     pairs = itertools.combinations(factors, 2) if len(factors) <= MOST_FACTORS else ()
-    return {each for each in (*zip(factors), *pairs, tuple(factors)) if not cyclic.isdisjoint(each)}
+    return {each for each in (*pairs, tuple(factors)) if len(each) > 1 and not cyclic.isdisjoint(each)}
+
+
+def goes_round(formula: str) -> bool:
+    return " % " in formula
 
 
 def formula(factors: Collection[str]) -> str:
