@@ -128,7 +128,7 @@ def _formula(name: int, changes: list[Change], past: Strides) -> str | None:
     is_even = math.isclose(last.stride, before.stride, rel_tol=0.01 if is_smooth else 1e-9)
     is_replaced = last.stride >= 0 and any(change.is_replaced for change in changes)
     is_new = is_replaced or (last.kind is Kind.AXIS and not last.is_joined)
-    if is_new and not (is_even and not last.axis and all(change.stride >= 0 for change in changes)):
+    if is_new and (is_same or not is_even or last.axis or any(change.stride < 0 for change in changes)):
         return None
     if is_same and (last.kind is Kind.NUMBER or (last.stride < 0 and last.kind is not Kind.METER)):
         return repr(last.after)
@@ -187,6 +187,7 @@ class Run:
     changes: dict[int, Change]
     values: Values  # at its end
     quantities: dict[Site, Any]  # traced numbers
+    parts: dict[Site, Any]  # from which those were computed
     unlikely_sizes: dict[Site, Any]  # that were tested, or come from the clock. They count only if the path drifts.
     draws: dict[int, Callable[[], Any]]  # by variable: a way to draw it again
     drawn: Values
@@ -223,6 +224,10 @@ def _are_alike(earlier: list[Test], later: list[Test]) -> bool:
     return len(earlier) == len(later) and all(one == other or names_in(one) < names_in(other) for one, other in pairs)
 
 
+def _is_a_size(number: Any) -> bool:
+    return type(number) is TracedInt and not number.is_an_index
+
+
 class Path:
     def __init__(self, target: Hashable, depth: int, ends_turn_of: int) -> None:
         self.target = target  # the head that it leads to
@@ -246,7 +251,9 @@ class Path:
         self.is_ambiguous = False
         self.has_siblings = False  # with the same tests, which take from other loaders
         self.seen: dict[Hashable, set[Any]] = collections.defaultdict(set)  # of each quantity, along this one
-        self.tops: dict[Hashable, Any] = {}  # of each of its `sizes`: the largest that was run in this era
+        self.factors: dict[Any, str] = {}  # by site: the formulas that may be sizes, and that a forecast knows
+        self.tops: dict[Hashable, Any] = {}  # of each quantity, factor and product: the largest run in this era
+        self._unsteady: set[Site] = set()  # whose formulas change within a pass
         self.curves: dict[int, Curve] = collections.defaultdict(Curve)  # by variable
         self.passed_over = 0  # turns since its latest run that went another way, with no test to say why
         self.variants: dict[Hashable, Path | None] = {}  # by the constants in their tests
@@ -404,19 +411,25 @@ class Path:
         formulas = {site: number.formula for site, number in run.quantities.items()}
         return {s: f for s, f in formulas.items() if known[s].is_choice or names_in(f).isdisjoint(run.draws)}
 
-    @property
-    def factors(self) -> dict[Any, str]:
-        """Return the formulas of the quantities that may be sizes, and that a forecast knows."""
-        run = self.runs[-1]
-        whole = {
-            site: each for site, each in run.quantities.items() if type(each) is TracedInt and not each.is_an_index
-        }
-        return {site: n.formula for site, n in whole.items() if names_in(n.formula).isdisjoint(run.draws)}
-
-    def note_tops(self) -> None:
-        values = {site: plain(number) for site, number in self.runs[-1].quantities.items()}
-        sizes: dict[Hashable, Any] = {p: products.value(values[s] for s in p) for p in products.among(self.factors)}
-        self.tops |= {key: max(size, self.tops.get(key, size)) for key, size in (sizes | values).items()}
+    def note_factors(self) -> None:
+        """A quantity may take a constant from its batch, as `length * level // 8` does. Then `level` is the factor."""
+        before, run = self.runs[max(len(self.runs) - 2, 0)], self.runs[-1]
+        numbers, earlier = run.parts | run.quantities, before.parts | before.quantities
+        changed = (site for site in numbers.keys() & earlier.keys() if numbers[site].formula != earlier[site].formula)
+        self._unsteady.update(changed if before.loop is run.loop and len(self.runs) > 2 else ())
+        steady = [site for site in numbers if site not in self._unsteady]
+        found = {}
+        for site, number in run.quantities.items():
+            within = [each for each in steady if numbers[each].formula in number.formula and _is_a_size(numbers[each])]
+            if _is_a_size(number) and names_in(number.formula).isdisjoint(run.draws):
+                longest = max(within, key=lambda each: len(numbers[each].formula), default=site)
+                found[longest] = numbers[longest]
+        self.factors = {site: number.formula for site, number in found.items()}
+        sizes: dict[Hashable, Any] = {site: plain(number) for site, number in (run.quantities | found).items()}
+        sizes |= {each: products.value(sizes[site] for site in each) for each in products.among(self.factors)}
+        for key, size in sizes.items():
+            self.tops[key] = max(size, self.tops.get(key, size))
+            self.seen[key].update([size] if key in numbers else ())
 
     @property
     def erratic_conditions(self) -> set[str]:

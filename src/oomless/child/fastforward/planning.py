@@ -33,6 +33,7 @@ _ENDLESS_STREAM = 2_100_000  # batches that one jump takes from a stream whose e
 _STREAM_REACH = 500  # times what has been taken of it, so that a short stream gets no long forecasts
 _LEAST_SECONDS, _MOST_SECONDS = 0.08, 5.0  # of one forecast
 _SHARD_SECONDS = 16.0
+_FEWEST_BATCHES, _LEAD = 16, 4  # of a pass; by which a jump may land short
 
 
 def _force_draws(place: Place, outlook: Outlook, skipped: int) -> None:
@@ -42,6 +43,14 @@ def _force_draws(place: Place, outlook: Outlook, skipped: int) -> None:
     if outlook.is_stopped and outlook.covered and turns <= max(place.notes.shortest_jump, 4) + 1:
         drawn = beats.draws_for_large_batches(outlook.runs)
         draws.force({name: None for name, value in drawn.items() if value is None}, 1 if outlook.draws else turns)
+
+
+def _whole_passes(source: Source, count: int) -> int:
+    """Of so many batches that a jump would skip. Part of a later pass has to be looked through, like any other."""
+    left, total = plain(source.total) - plain(source.position), plain(source.total)
+    if count <= left or not source.data.is_varied or total < _FEWEST_BATCHES:
+        return count
+    return int(min(count, count // total * total + min(left, _LEAD)) if count >= total else left)
 
 
 class Planner:
@@ -298,6 +307,8 @@ class Planner:
             if count <= 0 or (place.loop.is_over_epochs and count >= plain(source.total)):
                 continue
             source.data.is_of_settings |= place.notes.turn_heads > 1 and count <= far.iterations
+            if (within := _whole_passes(source, count)) < count:
+                bounds[taken], count, has_changed = plain(source.taken) + within, within, True
             on_beats = self._beats(place, far, source, taken)
             with extents.looking_up(
                 place.snapshot.dictionaries, place.snapshot.tables.values() if place.loop.is_users else ()

@@ -225,6 +225,7 @@ class Recorder:
             changes=changes,
             values=self.values(snapshot),
             quantities={site: number for site, number in stepped.items() if site not in unlikely},
+            parts={site: number for site, number in tape.steps if number.is_used},
             unlikely_sizes=unlikely,
             draws=draws.samplers(),
             drawn=draws.values,

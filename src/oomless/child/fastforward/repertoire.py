@@ -59,7 +59,7 @@ class Repertoire:
         changes_weights = any(type(flag) is tuple for flag in flipped)  # which no forecast does for it
         if path.era != self.era:
             path.tops = {}
-        path.note_tops()
+        path.note_factors()
         path.era, path.is_settled = self.era, path.is_settled and not (tape.is_full or is_a_miss or changes_weights)
         for one, other in itertools.permutations(filter(None, general.variants.values()), 2):
             one.is_settled &= other.is_disused or one.follows.isdisjoint(other.follows)
@@ -92,7 +92,6 @@ class Repertoire:
         run.quantities |= run.unlikely_sizes if path.is_drifting else {}
         for site, number in run.quantities.items():
             self.quantities[site].seen.add(plain(number))
-            path.seen[site].add(plain(number))
             is_drawn = not paths.names_in(number.formula).isdisjoint(run.draws)  # its extremes are run in any case
             # One of a path that drifts is a size, and not an index.
             affordable = 0 if is_drawn or path.is_drifting else _QUANTITY_LAUNCHES // max(run.launches, 1)

@@ -48,6 +48,8 @@ class Stream(Source):
     @relay
     def __next__(self) -> Any:
         position, has_ended = plain(self.position), False
+        if position < self._read and position not in self._kept and self._usual[0] is None:
+            self._read = position  # a jump over its end has landed in the next pass, for which this one goes on
         self.is_stand_in = position < self._read and position not in self._kept
         if self._data.is_sampled and position >= plain(self.total):
             has_ended = True

@@ -11,8 +11,8 @@ from oomless.host.run.listening import Activity, Listener
 from oomless.protocol.events.coverage import STRETCH_VARIABLE, Covered, LengthFits
 from oomless.records.report import Report, Verdict
 
-_NEVER_FROM_SKIPPING = ("NameError", "ImportError", "ModuleNotFoundError", "SyntaxError", "AttributeError")
 # A skip leaves an entry out, and so a lookup may give None. It changes no call and no name.
+_NEVER_FROM_SKIPPING = re.compile(r"(Name|Import|ModuleNotFound|Syntax|Attribute)Error(?!.*NoneType)")
 _NOT_ABOUT_VALUES = re.compile(r"(Type|UnboundLocal|OS|Permission|File\w+|\w+Directory)Error(?!.*NoneType)")
 
 
@@ -62,7 +62,7 @@ def attempt(runner: Runner, request: Request, listener: Listener) -> tuple[Repor
     if any(event.has_skipped_rises for event in covered) and not request.runs_rises:
         why = "a size that rises from step to step did not rise over a skip. A plain number would."
         return _again(runner, replace(request, runs_rises=True), listener, why)
-    if report.error is None or not report.skipped or report.error.message.startswith(_NEVER_FROM_SKIPPING):
+    if report.error is None or not report.skipped or _NEVER_FROM_SKIPPING.match(report.error.message):
         return _with_longest_fit(runner, request, listener, report, transcript), transcript
     if request.careful and not request.runs_all_but_steps and report.skipped.keys() & {"epochs", "evaluation batches"}:
         listener(Activity("Rehearsing again, with each epoch and evaluation"))
