@@ -13,11 +13,12 @@ from typing import Any
 
 from torch import Tensor
 
-from oomless.child.fastforward import extents, state
-from oomless.child.fastforward.draws import draws
+from oomless.child.fastforward import extents, schedules, state
+from oomless.child.fastforward.draws import caller, draws
 from oomless.child.fastforward.loaders import Batches, loaders
 from oomless.child.fastforward.numbering import Line
 from oomless.child.fastforward.scalars import scalars
+from oomless.child.fastforward.schedules import Place
 from oomless.child.fastforward.sources import Data
 from oomless.child.fastforward.state import Followed
 from oomless.child.fastforward.streams import Stored, Stream
@@ -30,7 +31,6 @@ MOST_SETTINGS = 64  # a shorter list without arrays may be one of settings, each
 OVER_NAMES = ("dict_", "odict_", "set_iterator")  # iterators, as over the layers of a model or the parts of a batch
 _MOST_VALUES = 8  # of a setting in a longer one, each of which is run
 _MOST_PARTS = 8  # of an item whose numbers are followed
-_Place = tuple[Hashable, ...]  # of a number in an item
 
 
 class Turn:
@@ -80,7 +80,8 @@ class Cursor(Followed):
         if type(items).__name__.startswith(OVER_NAMES) and operator.length_hint(items) > MOST_SETTINGS:
             self._left = operator.length_hint(items)
         self._total = None if self._left is None else position + self._left
-        self._lines: dict[_Place, Line] = {}
+        self._lines: dict[Place, Line] = {}
+        self._schedules = {path: (table, index - position - 1) for path, table, index in schedules.of(items)}
         self._stream: Stream | None = None
         bottom = leaves(items)
         counts = all(type(leaf) in (state.COUNTDOWNS[0], itertools.count, itertools.repeat) for leaf in bottom)
@@ -151,7 +152,11 @@ class Cursor(Followed):
             self._stream = None
         return self._numbered(item, ())
 
-    def _numbered(self, item: Any, path: _Place) -> Any:
+    def _numbered(self, item: Any, path: Place) -> Any:
+        if path in self._schedules:  # a jump does not move a cycle
+            table, offset = self._schedules[path]
+            number, index = table[(plain(self.position) + offset) % len(table)], self.position + offset
+            return tables.entry(caller(), table, index, number)
         if (self._stream is not None or type(item) is tuple) and (parts := _parts(item, path)):
             numbered = [self._numbered(part, (*path, key)) for key, part in parts]
             if isinstance(item, tuple):
@@ -164,7 +169,7 @@ class Cursor(Followed):
             return item
         return self._on_its_line(plain(item), path) if type(plain(item)) is int or isinstance(item, float) else item
 
-    def _on_its_line(self, number: Any, path: _Place) -> Any:
+    def _on_its_line(self, number: Any, path: Place) -> Any:
         position, is_read_ahead = plain(self.position), self._stream is not None
         if path not in self._lines:
             stride = _strides.get((self._site, path), 1 if type(number) is int else 0.0)
@@ -182,14 +187,14 @@ class Cursor(Followed):
         return line.traced(self.position, number) if is_followed else number
 
 
-def _parts(item: Any, path: _Place) -> list[tuple[Hashable, Any]]:
+def _parts(item: Any, path: Place) -> list[tuple[Hashable, Any]]:
     is_named_tuple = type(item).__bases__ == (tuple,) and hasattr(type(item), "_fields")
     if not (type(item) in (tuple, dict) or is_named_tuple) or len(path) >= 2 or len(item) > _MOST_PARTS:
         return []
     return list(item.items() if type(item) is dict else enumerate(item))
 
 
-def _is_foreseen(lines: dict[_Place, Line], position: int, item: Any, path: _Place = ()) -> bool:
+def _is_foreseen(lines: dict[Place, Line], position: int, item: Any, path: Place = ()) -> bool:
     """Return whether its numbers are what a forecast takes them to be, if the script uses any."""
     if type(item := plain(item)) is int and (line := lines.get(path)) and line.holds:
         if line.foresees(position, item):
@@ -202,7 +207,7 @@ def _is_foreseen(lines: dict[_Place, Line], position: int, item: Any, path: _Pla
 class _Measure:
     """The extent of an item. A number in it that does not count evenly may be a size, and a setting may be anything."""
 
-    def __init__(self, lines: dict[_Place, Line], data: Data) -> None:
+    def __init__(self, lines: dict[Place, Line], data: Data) -> None:
         self._lines, self._data = lines, data
         self._values: dict[Any, set[Any]] = collections.defaultdict(set)  # of each setting
 

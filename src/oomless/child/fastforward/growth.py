@@ -21,6 +21,7 @@ from oomless.child.tracking.tracker import allocator, inventory
 _MATERIAL_SHARE = 0.005  # of the card
 _LEAST_SHRINKING = 0.98
 _SNAPSHOTS = 4
+_LARGER_STEP = 1.05
 _SEGMENTS, _UNEVEN_SEGMENTS = 5, 20
 
 
@@ -47,6 +48,7 @@ class Leak:
         self.has_outlived_a_collection = False
         self.may_be_on_rows = True  # until a look at the heap has found otherwise
         self._spread = 1.0
+        self._most_work_bytes = self._excused_bytes = 0  # the latter were reserved in steps larger than all before
         self._origin: dict[int, int] = {}  # the first snapshot of all
         self._snapshots: list[dict[int, int]] = []
         self._observed = 0  # steps, since the first of those
@@ -58,8 +60,14 @@ class Leak:
 
     def observe(self, work_bytes: int) -> None:
         level = allocator.level()
-        if not self._segments or level.reserved_bytes > self._segments[-1][1]:
-            self._segments.append((level.allocated_bytes, level.reserved_bytes))
+        if self._segments and work_bytes > self._most_work_bytes * _LARGER_STEP:  # its segments are no gaps
+            self._excused_bytes = max(level.reserved_bytes - self._segments[-1][1], 0)
+        self._most_work_bytes, reserved_bytes = (
+            max(self._most_work_bytes, work_bytes),
+            level.reserved_bytes - self._excused_bytes,
+        )
+        if not self._segments or reserved_bytes > self._segments[-1][1]:
+            self._segments.append((level.allocated_bytes, reserved_bytes))
         if self.blocks:
             return
         if self._snapshots and level.blocks < len(self._snapshots[0]):  # a bank was emptied

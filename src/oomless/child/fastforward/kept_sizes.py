@@ -25,7 +25,7 @@ def feeding(arrival: Path | None, snapshot: Snapshot) -> Source | None:
     """Return the data from which that path has taken its step's batch."""
     taken = [snapshot.followed.get(name) for name in (arrival.runs[-1].sources if arrival else ())]
     sources = [each for each in taken if isinstance(each, Source)]
-    return max(sources, key=lambda source: extents.elements(source.data.latest), default=None)
+    return max(sources, key=lambda each: (each.data.is_varied, extents.elements(each.data.latest)), default=None)
 
 
 def latest_elements(loop: Loop, arrival: Path | None, snapshot: Snapshot) -> int | None:
@@ -73,11 +73,13 @@ class KeptSizes:
     @property
     def may_have_a_trend(self) -> bool:
         """Whether the size of a step may follow a counter, or data in a way that has not been found."""
-        return self._may_vary and not self._step_bytes
+        return self._may_vary and not (self._step_bytes or self.listed.is_foreseen)
 
     def reach(self, block_bytes: float) -> float:
         """Return for how many steps it is known how they change."""
         place, notes, limit = self._place, self._notes, math.inf
+        if self.listed.is_foreseen:
+            return limit
         if self._needs_a_sample and block_bytes > SCORE_BYTES and place.loop.turns < _MOST_UNCLEAR_TURNS:
             return 0
         if self.may_have_a_trend:
@@ -98,7 +100,7 @@ class KeptSizes:
     def _is_mixed(self, leak: Leak) -> bool:
         """Return whether the blocks that were measured may be another mix than those of the skipped steps."""
         listed, counts = self.listed, self.listed.counts.values()
-        if self._is_even_beside_items:
+        if self._is_even_beside_items or listed.is_foreseen:
             return True
         if not counts:
             return listed.has_idle_containers and listed.has_rare_others

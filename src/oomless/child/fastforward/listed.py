@@ -45,6 +45,7 @@ class Listed:
     def __init__(self, place: Place, landing: Landing, blocks: float) -> None:
         """`blocks` is by how many there will be more, all in all."""
         self._runs = landing.runs
+        self._with_graphs: list[int] = []
         self._items = self._sample(place)  # by the variable that is a container's length
         changes = {name: landing.values[name] - place.values[name] for name in self._items}
         self.counts = {name: more for name, more in changes.items() if more > 0}  # of new items
@@ -54,6 +55,8 @@ class Listed:
         are_too_many = self._unlisted_blocks < -_UNLISTED_SHARE * self.blocks - sum(freed.values()) / 2
         if are_too_many and not self._are_items_new():
             self._items, self.counts, self.blocks, self._unlisted_blocks, freed = {}, {}, 0, blocks, {}
+        own = (name for name in self.counts if name not in self._with_graphs)
+        self._means = {name: mean for name in own if (mean := place.item_bytes(name, landing)) is not None}
         # A list that the steps fill and empty may be shorter at the landing. The jump frees those items by itself.
         blocks += sum(count for name, count in freed.items() if any(_added(path, name) for path in self._runs))
         self.all_blocks = max(blocks, self.blocks) if self.counts else blocks
@@ -65,7 +68,7 @@ class Listed:
 
     def _sample(self, place: Place) -> dict[int, list[list[int]]]:
         """Return the blocks of some items of each container, with those of their graphs."""
-        self._items, with_graphs = {}, []
+        self._items, with_graphs = {}, self._with_graphs
         for name, length in place.values.items():
             if (reading := place.snapshot.readings[name]).kind is Kind.LENGTH and isinstance(reading.subject, _KINDS):
                 items, has_graphs = _own_blocks(reading.subject) if length else (place.notes.items.get(name), False)
@@ -112,7 +115,14 @@ class Listed:
 
     @property
     def item_sizes(self) -> dict[int, Kept]:
-        return {name: (len(items[-1]), statistics.fmean(map(sum, items))) for name, items in self._items.items()}
+        means = {name: statistics.fmean(map(sum, items)) for name, items in self._items.items()} | self._means
+        return {name: (len(items[-1]), means[name]) for name, items in self._items.items()}
+
+    @property
+    def is_foreseen(self) -> bool:
+        """The steps keep nothing but items, and the size of those that differ is known."""
+        uneven = {name for name in self.counts if len(set(map(sum, self._items[name]))) > 1}
+        return bool(self._means) and uneven <= self._means.keys() and self.is_all
 
     @property
     def is_all(self) -> bool:
@@ -141,7 +151,7 @@ class Listed:
         total, own = 0.0, {size for items in self._items.values() for item in items for size in item}
         for name, count in self.counts.items():
             sizes = list(map(sum, self._items[name]))
-            total += count * statistics.fmean(sizes) * (factor if len(set(sizes)) > 1 else 1)
+            total += count * self._means.get(name, statistics.fmean(sizes) * (factor if len(set(sizes)) > 1 else 1))
         rare_blocks = min(max(self._unlisted_blocks, 0), self._rare_blocks)
         total += self._rare_bytes * rare_blocks / (self._rare_blocks or 1)
         others = [size for size in measured if size not in own] or [min(own, default=0)]

@@ -3,7 +3,7 @@
 import collections
 import math
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from oomless.child.device import driver
 from oomless.child.fastforward import growth
 from oomless.child.fastforward.beats import Beats
 from oomless.child.fastforward.blanks import Filling
+from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.holding import Held
 from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.paths import Path, Values
@@ -80,6 +81,7 @@ class Place:
     snapshot: Snapshot
     values: Values
     held: Held | None = None
+    item_bytes: Callable[[int, Landing], float | None] = lambda name, landing: None  # the mean of new ones, if known
 
     @property
     def sources(self) -> dict[int, Source]:

@@ -253,6 +253,7 @@ class Path:
         self.seen: dict[Hashable, set[Any]] = collections.defaultdict(set)  # of each quantity, along this one
         self.factors: dict[Any, str] = {}  # by site: the formulas that may be sizes, and that a forecast knows
         self.tops: dict[Hashable, Any] = {}  # of each quantity, factor and product: the largest run in this era
+        self.latest_sizes: dict[Hashable, Any] = {}  # the same, in its latest run
         self._unsteady: set[Site] = set()  # whose formulas change within a pass
         self.curves: dict[int, Curve] = collections.defaultdict(Curve)  # by variable
         self.passed_over = 0  # turns since its latest run that went another way, with no test to say why
@@ -427,6 +428,7 @@ class Path:
         self.factors = {site: number.formula for site, number in found.items()}
         sizes: dict[Hashable, Any] = {site: plain(number) for site, number in (run.quantities | found).items()}
         sizes |= {each: products.value(sizes[site] for site in each) for each in products.among(self.factors)}
+        self.latest_sizes = sizes
         for key, size in sizes.items():
             self.tops[key] = max(size, self.tops.get(key, size))
             self.seen[key].update([size] if key in numbers else ())

@@ -1,9 +1,10 @@
 """How far a loop may jump: as far as its paths, its sizes, its data and its growth allow."""
 
 import collections
+import functools
 import math
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
 from oomless.child.fastforward import beats, extents, products
@@ -40,17 +41,20 @@ def _force_draws(place: Place, outlook: Outlook, skipped: int) -> None:
     """Those that lead to a new path, and the largest of each size for a step of a new kind."""
     turns = outlook.covered - skipped + 1
     draws.force(outlook.draws, turns if skipped else 1)
+    tops = (top for (path, key), top in outlook.tops.items() if top.value > path.tops.get(key, 0))
+    if skipped and any(top.first >= skipped for top in tops):
+        draws.force(beats.draws_for_large_batches(outlook.runs), turns)
     if outlook.is_stopped and outlook.covered and turns <= max(place.notes.shortest_jump, 4) + 1:
         drawn = beats.draws_for_large_batches(outlook.runs)
         draws.force({name: None for name, value in drawn.items() if value is None}, 1 if outlook.draws else turns)
 
 
 def _whole_passes(source: Source, count: int) -> int:
-    """Of so many batches that a jump would skip. Part of a later pass has to be looked through, like any other."""
+    """Of so many batches that a jump would skip. The pass in which it ends has to begin for real, to be read."""
     left, total = plain(source.total) - plain(source.position), plain(source.total)
     if count <= left or not source.data.is_varied or total < _FEWEST_BATCHES:
         return count
-    return int(min(count, count // total * total + min(left, _LEAD)) if count >= total else left)
+    return int(passes * total + min(left, _LEAD) if (passes := (count - left - 1) // total) else left)
 
 
 class Planner:
@@ -88,6 +92,7 @@ class Planner:
         notes, blocks = place.notes, self._recorder.meters["blocks"]
         if self._is_held(place) or (not most_skimmed and self._is_held_for_its_sizes(place)):
             return None
+        place.item_bytes = self._item_bytes(place)
         most: float = min(tables.stops(notes.lookups, not place.loop.is_over_epochs, self._phase), default=math.inf)
         left = math.inf if place.loop.cursor is None or place.loop.cursor.left is None else place.loop.cursor.left
         most = min(most, left, most_skimmed or math.inf)
@@ -144,6 +149,11 @@ class Planner:
             factor = 4 if landing and landing.iterations * 8 > foreseen else 0.25
             self._seconds[place.loop.site] = min(max(seconds * factor, _LEAST_SECONDS), _MOST_SECONDS)
         return landing
+
+    def _item_bytes(self, place: Place) -> Callable[[int, Landing], float | None]:
+        forecast, values, blocks = self.forecast(place), place.values, self._recorder.meters["blocks"]
+        log = functools.cache(lambda turns: forecast.steps(values, min(turns, beats.MOST_TURNS), blocks))
+        return lambda name, far: self._recorder.item_sizes.mean_bytes(name, far.runs, lambda: log(far.iterations))
 
     def _too_short(self, place: Place, far: Landing) -> Values:
         """Return the lengths of containers that a jump cannot add to: it needs an item, and two keys of a dict."""

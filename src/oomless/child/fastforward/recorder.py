@@ -22,6 +22,7 @@ from oomless.child.fastforward.entries import entries
 from oomless.child.fastforward.growth import Fillers
 from oomless.child.fastforward.hidden import hidden_counters
 from oomless.child.fastforward.identities import Identities
+from oomless.child.fastforward.item_sizes import ItemSizes
 from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.paths import Change, Path, Run, Values
 from oomless.child.fastforward.pulls import pulls
@@ -95,7 +96,7 @@ class Recorder:
         self.emptied: dict[int, bool] = {}  # the lists that steps take items from, and whether at the front
         self.banks: set[int] = set()  # the full ones, from which each new item drives the oldest
         self.replaced: set[int] = set()  # the lists in whose place a longer one with other items has come
-        self.rings = Rings()
+        self.rings, self.item_sizes = Rings(), ItemSizes()
         self.kept_bytes = 0  # on the card at the latest head, without gradients
         self.models: set[int] = set()  # called in this turn
         self._identities, self._strays = Identities(), Strays()
@@ -186,6 +187,9 @@ class Recorder:
             for name, change in run.changes.items() if len(path.runs) > 1 else ():
                 if change.kind is Kind.LENGTH and path.formulas.get(name, "").startswith("v[") and change.stride > 0:
                     self.growing.add(name)
+            self.item_sizes.note(
+                path, {name: snapshot.readings[name] for name in self.growing & snapshot.readings.keys()}
+            )
             self._find_shelves((turn.head, head), run)
         # The paths so far were run without a new variable's tests being seen.
         self.repertoire.era += any(_may_be_tested(snapshot.readings[name], self.names.keys(name)) for name in found)
