@@ -50,6 +50,12 @@ def draws_for_large_batches(runs: collections.Counter[Path]) -> Values:
     return {name: value if name in tested else None for name, value in drawn.items()}
 
 
+def _notches(sizes: Any) -> Any:
+    import numpy
+
+    return (numpy.log(sizes.clip(min=1)) * _NOTCHES).round().astype(int)
+
+
 def _weights(kind: Hashable, sizes: dict[Hashable, float]) -> Scores:
     sizes = sizes | ({"all": sum(sizes.values())} if len(sizes) > 1 else {})
     return {(kind, None, 0): 0.0} | {
@@ -67,8 +73,8 @@ class Beats:
     lags: Sequence[int] = ()  # by which the step that uses a batch may follow the one that fetches it
 
     @classmethod
-    def of(cls, log: Mapping[Path, Steps], first: int, start: int) -> "Beats":
-        """`start` is what the log's counter was at the pass's first batch."""
+    def of(cls, log: Mapping[Path, Steps], first: int, start: int, others: Mapping[Hashable, Sequence[int]]) -> "Beats":
+        """`start` is what the log's counter was at the pass's first batch. `others` has more sizes, turn by turn."""
         import numpy
 
         count = 1 + max(int(steps.turns.max()) for steps in log.values())
@@ -79,8 +85,9 @@ class Beats:
             numpy.maximum.at(ends, steps.turns, steps.counts.round().astype(int) - start)
             columns[0, steps.turns] |= 1 << kinds.index(_kind(path)) if _kind(path) in kinds else 0
             for site in path.factors.items() & sites:  # with its formula, whose constants may come from a batch
-                notches = (numpy.log(steps.sizes[site[0]]) * _NOTCHES).round().astype(int)
-                numpy.maximum.at(columns[1 + sites.index(site)], steps.turns, notches)
+                numpy.maximum.at(columns[1 + sites.index(site)], steps.turns, _notches(steps.sizes[site[0]]))
+        for ahead in others.values():
+            columns = numpy.vstack([columns, _notches(numpy.pad(ahead[:count], (0, max(count - len(ahead), 0))))])
         labels = numpy.zeros(count, numpy.int64)
         for column in columns:
             codes = numpy.unique(column, return_inverse=True)[1]
@@ -88,7 +95,7 @@ class Beats:
         weights = [
             _weights(
                 frozenset(kind for at, kind in enumerate(kinds) if bits >> at & 1),
-                {site: size / _NOTCHES for site, size in zip(sites, sizes, strict=True)},
+                {site: size / _NOTCHES for site, size in zip((*sites, *others), sizes, strict=True)},
             )
             for bits, *sizes in columns[:, examples].T.tolist()
         ]

@@ -35,8 +35,8 @@ class _Added:
         for site, sizes in self.sizes.items():
             if self.runs > len(sizes) and None not in sizes and (ahead := steps()) and site in ahead.sizes:
                 values, size_bytes = zip(*sorted(sizes.items()), strict=True)
-                if ahead.sizes[site].max() <= max(values):  # type: ignore[index]
-                    return float(numpy.interp(ahead.sizes[site], values, size_bytes).mean())  # type: ignore[index]
+                if ahead.sizes[site].max() <= max(values):
+                    return float(numpy.interp(ahead.sizes[site], values, size_bytes).mean())
         return None
 
 

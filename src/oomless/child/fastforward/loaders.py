@@ -179,6 +179,11 @@ class Feed(Source):
         self._sized |= {at: extents.elements(self._measured[at]) for at in unsized}
         return self._sized
 
+    def sizes_ahead(self, count: int) -> list[int]:
+        """Return the elements of the next batches. Those that were not read have 0."""
+        sizes, first = self._sizes(), plain(self.position)
+        return [sizes.get(position, 0) for position in range(first, first + count)]
+
     def _read_ahead(self, first: int, end: int) -> None:
         rows, likely = self._data, [first + at for at in self._likely(first, end)]
         is_known = rows.is_exact or rows.rows_read >= (rows.rows or sources.UNKNOWN_TOTAL)

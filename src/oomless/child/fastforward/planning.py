@@ -7,18 +7,18 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
-from oomless.child.fastforward import beats, extents, products
-from oomless.child.fastforward.beats import Beats
+from oomless.child.fastforward import beats
 from oomless.child.fastforward.carrying import Carrier
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Forecast, Landing, Outlook
 from oomless.child.fastforward.kept_sizes import feeding
 from oomless.child.fastforward.loaders import loaders
+from oomless.child.fastforward.lookahead import Lookahead
 from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Path, Values
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.rises import rises
-from oomless.child.fastforward.sources import UNKNOWN_TOTAL, Source
+from oomless.child.fastforward.sources import UNKNOWN_TOTAL
 from oomless.child.fastforward.state import COUNTDOWNS, Kind
 from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.tables import tables
@@ -34,7 +34,6 @@ _ENDLESS_STREAM = 2_100_000  # batches that one jump takes from a stream whose e
 _STREAM_REACH = 500  # times what has been taken of it, so that a short stream gets no long forecasts
 _LEAST_SECONDS, _MOST_SECONDS = 0.08, 5.0  # of one forecast
 _SHARD_SECONDS = 16.0
-_FEWEST_BATCHES, _LEAD = 16, 4  # of a pass; by which a jump may land short
 
 
 def _force_draws(place: Place, outlook: Outlook, skipped: int) -> None:
@@ -49,17 +48,9 @@ def _force_draws(place: Place, outlook: Outlook, skipped: int) -> None:
         draws.force({name: None for name, value in drawn.items() if value is None}, 1 if outlook.draws else turns)
 
 
-def _whole_passes(source: Source, count: int) -> int:
-    """Of so many batches that a jump would skip. The pass in which it ends has to begin for real, to be read."""
-    left, total = plain(source.total) - plain(source.position), plain(source.total)
-    if count <= left or not source.data.is_varied or total < _FEWEST_BATCHES:
-        return count
-    return int(passes * total + min(left, _LEAD) if (passes := (count - left - 1) // total) else left)
-
-
 class Planner:
     def __init__(self, recorder: Recorder, carrier: Carrier) -> None:
-        self._recorder, self._carrier = recorder, carrier
+        self._recorder, self._carrier, self._data = recorder, carrier, Lookahead(recorder, self.forecast)
         self._seconds: dict[Hashable, float] = {}  # for a forecast, by the loop's site
         self._shard_seconds: dict[Hashable, float] = collections.defaultdict(float)  # the same, for its datasets
 
@@ -127,7 +118,7 @@ class Planner:
         if place.held and (fed := feeding(place.arrival, place.snapshot)):
             fed.data.held = place.held
         if far.values[blocks] > place.values[blocks] and notes.turn_heads == 1 and not most_skimmed:
-            self._measure_batches(place, far)
+            self._data.measure(place, far, self._phase)
         if (limit := self._carrier.limit(place, far)) == 0:
             steady, limit = True, math.inf
         is_growing = limit < math.inf or far.values[blocks] > place.values[blocks]
@@ -135,7 +126,7 @@ class Planner:
         if most < outlook.covered or (steady and far.values[blocks] > place.values[blocks]):
             outlook = forecast.run(place.values, bounds, most, steady)
         is_worthwhile = outlook.landings and outlook.landings[-1].iterations >= notes.shortest_jump
-        if is_worthwhile and not most_skimmed and self._bound_by_data(place, outlook.landings[-1], bounds):
+        if is_worthwhile and not most_skimmed and self._data.bound(place, outlook.landings[-1], bounds, self._phase):
             outlook = forecast.run(place.values, bounds, most, steady)
         landing = self._land(place, outlook, self._lead(place, outlook, forecast, is_growing), crest)
         if landing is not None and (
@@ -173,9 +164,6 @@ class Planner:
             channel.caveat(f"Each turn at {place.loop.place} has other data. What was not read may be larger.")
         return has_time
 
-    def _trains(self, place: Place) -> bool:
-        return self._recorder.meters["passes"] in place.arrival.runs[-1].changes
-
     def _is_held(self, place: Place) -> bool:
         loop, notes, arrival = place.loop, place.notes, place.arrival
         if arrival.depth <= place.depth or notes.lookups.position < notes.resting_until:
@@ -183,7 +171,7 @@ class Planner:
         if loop.cursor is not None and not loop.cursor.is_skippable:
             return True
         taken = [source for name, source in place.sources.items() if name in arrival.runs[-1].sources]
-        trains = self._trains(place)
+        trains = self._data.trains(place)
         if trains and any(stretcher.is_for(source.data) for source in taken):
             return True
         return not loop.is_over_epochs and any(source.is_held(trains) for source in taken)
@@ -248,7 +236,7 @@ class Planner:
                 limits.append(top.last + has_lead)
             elif top.value > path.tops.get(key, 0):
                 limits.append(top.first + has_lead)
-        limits += self._limits_for_passes(place, outlook)
+        limits += self._data.limits_for_passes(place, outlook)
         for path, runs in outlook.runs.items():
             limits += [curve.reach * outlook.covered // runs for curve in path.curves.values() if curve.reach < runs]
         is_cheap = not place.loop.is_over_epochs or notes.turn_launches < _CHEAP_LAUNCHES
@@ -269,65 +257,3 @@ class Planner:
                 and (path.work_bytes > arrival.work_bytes * 1.05 or path.target != arrival.target)
             ]
         return min(limits, default=math.inf)
-
-    def _limits_for_passes(self, place: Place, outlook: Outlook) -> Iterator[float]:
-        """A size that has risen meets all batches in the last pass over the data that has it."""
-        far, passes = outlook.landings[-1], []  # in turns: to the end of the present one, and of a whole one
-        if place.loop.is_over_epochs:
-            passes += [(0.0, 1.0) for rows in loaders.passes[place.notes.passes.start :] if rows.is_varied]
-        for name, source in place.sources.items() if not place.loop.is_over_epochs else ():
-            count = far.values.get(self._recorder.names.of(name, "taken"), 0) - plain(source.taken)
-            if source.data.is_varied and count > 0:
-                left, total = plain(source.total) - plain(source.position), plain(source.total)
-                passes.append((left * far.iterations / count, total * far.iterations / count))
-        for (path, site), top in outlook.tops.items() if passes else ():
-            seen, formula = path.seen.get(site, ()), path.factors.get(site)
-            if formula and not products.goes_round(formula) and min(seen) < top.value >= max(seen):
-                yield from (int(max(top.last - whole, left)) for left, whole in passes if top.last > left)
-
-    def _measure_batches(self, place: Place, far: Landing) -> None:
-        """What the steps keep may go with them, so their sizes must be known before the jump is."""
-        for source in place.sources.values():
-            source.data.is_summed = True
-        self._bound_by_data(place, far, bounds={})
-
-    def _beats(self, place: Place, far: Landing, source: Source, taken: int) -> Beats:
-        if not source.data.is_varied or beats.are_alike(far.runs):
-            return Beats()
-        position, cursor = plain(source.position), place.loop.cursor
-        start, each = place.values[taken] - position, (far.values[taken] - place.values[taken]) / far.iterations
-        turns = min(far.iterations + 1, math.ceil((plain(source.total) - position) / each) + 1, beats.MOST_TURNS)
-        key = taken, start, frozenset(far.runs)
-        if (found := place.notes.beats.get(key)) is None or found.end < position + (turns - 2) * each:
-            log = self.forecast(place).steps(place.values, turns, taken)
-            found = Beats.of(log, position, start) if log else Beats()
-            place.notes.beats = {old: kept for old, kept in place.notes.beats.items() if old[0] != taken} | {key: found}
-        # A loader may fetch one ahead. A `while` turns at a use of the card, before or after its step's forward pass.
-        lags = (0, 1) if cursor is None else [int(position == plain(cursor.position) * round(each) + 1)]
-        return replace(found, lags=lags)
-
-    def _bound_by_data(self, place: Place, far: Landing, bounds: Values) -> bool:
-        """Add a bound before each batch that must be run. Return whether the forecast has to be made again."""
-        recorder, has_changed = self._recorder, False
-        draws.for_large_batches = beats.draws_for_large_batches(far.runs)
-        for name, source in place.sources.items():
-            taken, total = recorder.names.of(name, "taken"), recorder.names.of(name, "total")
-            count = round(far.values.get(taken, 0) - plain(source.taken))
-            # Between epochs, a loader is the last one's or has just begun. The epochs that are run look through it.
-            if count <= 0 or (place.loop.is_over_epochs and count >= plain(source.total)):
-                continue
-            source.data.is_of_settings |= place.notes.turn_heads > 1 and count <= far.iterations
-            if (within := _whole_passes(source, count)) < count:
-                bounds[taken], count, has_changed = plain(source.taken) + within, within, True
-            on_beats = self._beats(place, far, source, taken)
-            with extents.looking_up(
-                place.snapshot.dictionaries, place.snapshot.tables.values() if place.loop.is_users else ()
-            ):
-                skippable = source.skippable(count + 1, (self._phase, place.arrival), self._trains(place), on_beats)
-            if skippable <= count:
-                bounds[taken], has_changed = plain(source.taken) + skippable, True
-            if plain(source.total) != place.values[total]:  # reading ahead has found its end
-                place.snapshot.readings[total].value = place.values[total] = plain(source.total)
-                left = plain(source.total) - plain(source.position)
-                bounds[taken], has_changed = plain(source.taken) + min(skippable, left), True
-        return has_changed

@@ -1,0 +1,101 @@
+"""How far the data lets a loop jump: up to the next batch that must be run, or the next pass that must be read."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+
+from oomless.child.fastforward import beats, extents, products
+from oomless.child.fastforward.beats import Beats
+from oomless.child.fastforward.draws import draws
+from oomless.child.fastforward.forecast import Forecast, Landing, Outlook
+from oomless.child.fastforward.loaders import Feed, loaders
+from oomless.child.fastforward.notes import Place
+from oomless.child.fastforward.paths import Values
+from oomless.child.fastforward.recorder import Recorder
+from oomless.child.fastforward.sources import Source
+from oomless.child.fastforward.traced import plain
+
+_FEWEST_BATCHES, _LEAD = 16, 4  # of a pass; by which a jump may land short
+
+
+def _whole_passes(source: Source, count: int) -> int:
+    """Of so many batches that a jump would skip. The pass in which it ends has to begin for real, to be read."""
+    left, total = plain(source.total) - plain(source.position), plain(source.total)
+    if count <= left or not source.data.is_varied or total < _FEWEST_BATCHES:
+        return count
+    return int(passes * total + min(left, _LEAD) if (passes := (count - left - 1) // total) else left)
+
+
+class Lookahead:
+    def __init__(self, recorder: Recorder, forecast: Callable[[Place], Forecast]) -> None:
+        self._recorder, self._forecast = recorder, forecast
+
+    def trains(self, place: Place) -> bool:
+        return self._recorder.meters["passes"] in place.arrival.runs[-1].changes
+
+    def limits_for_passes(self, place: Place, outlook: Outlook) -> Iterator[float]:
+        """A size that has risen meets all batches in the last pass over the data that has it."""
+        far, passes = outlook.landings[-1], []  # in turns: to the end of the present one, and of a whole one
+        if place.loop.is_over_epochs:
+            passes += [(0.0, 1.0) for rows in loaders.passes[place.notes.passes.start :] if rows.is_varied]
+        for name, source in place.sources.items() if not place.loop.is_over_epochs else ():
+            count = far.values.get(self._recorder.names.of(name, "taken"), 0) - plain(source.taken)
+            if source.data.is_varied and count > 0:
+                left, total = plain(source.total) - plain(source.position), plain(source.total)
+                passes.append((left * far.iterations / count, total * far.iterations / count))
+        for (path, site), top in outlook.tops.items() if passes else ():
+            seen, formula = path.seen.get(site, ()), path.factors.get(site)
+            if formula and not products.goes_round(formula) and min(seen) < top.value >= max(seen):
+                yield from (int(max(top.last - whole, left)) for left, whole in passes if top.last > left)
+
+    def measure(self, place: Place, far: Landing, phase: Hashable) -> None:
+        """What the steps keep may go with them, so their sizes must be known before the jump is."""
+        for source in place.sources.values():
+            source.data.is_summed = True
+        self.bound(place, far, {}, phase)
+
+    def _beats(self, place: Place, far: Landing, source: Source, taken: int, read: dict[Hashable, Feed]) -> Beats:
+        """`read` has the other sources, from which each turn takes one batch."""
+        if not source.data.is_varied or (beats.are_alike(far.runs) and not read):
+            return Beats()
+        position, cursor = plain(source.position), place.loop.cursor
+        start, each = place.values[taken] - position, (far.values[taken] - place.values[taken]) / far.iterations
+        turns = min(far.iterations + 1, math.ceil((plain(source.total) - position) / each) + 1, beats.MOST_TURNS)
+        key = taken, start, frozenset(far.runs), tuple(map(id, read.values()))
+        if (found := place.notes.beats.get(key)) is None or found.end < position + (turns - 2) * each:
+            log = self._forecast(place).steps(place.values, turns, taken)
+            others = {name: other.sizes_ahead(turns) for name, other in read.items()}
+            found = Beats.of(log, position, start, others) if log else Beats()
+            place.notes.beats = {old: kept for old, kept in place.notes.beats.items() if old[0] != taken} | {key: found}
+        # A loader may fetch one ahead. A `while` turns at a use of the card, before or after its step's forward pass.
+        lags = (0, 1) if cursor is None else [int(position == plain(cursor.position) * round(each) + 1)]
+        return replace(found, lags=lags)
+
+    def bound(self, place: Place, far: Landing, bounds: Values, phase: Hashable) -> bool:
+        """Add a bound before each batch that must be run. Return whether the forecast has to be made again."""
+        recorder, has_changed = self._recorder, False
+        draws.for_large_batches = beats.draws_for_large_batches(far.runs)
+        read: dict[Hashable, Feed] = {}
+        for name, source in sorted(place.sources.items(), key=lambda each: not isinstance(each[1], Feed)):
+            taken, total = recorder.names.of(name, "taken"), recorder.names.of(name, "total")
+            count = round(far.values.get(taken, 0) - plain(source.taken))
+            # Between epochs, a loader is the last one's or has just begun. The epochs that are run look through it.
+            if count <= 0 or (place.loop.is_over_epochs and count >= plain(source.total)):
+                continue
+            source.data.is_of_settings |= place.notes.turn_heads > 1 and count <= far.iterations
+            is_in_step = source.data.is_varied and count == far.iterations
+            if (within := _whole_passes(source, count)) < count:
+                bounds[taken], count, has_changed = plain(source.taken) + within, within, True
+            on_beats = self._beats(place, far, source, taken, read)
+            read |= {name: source} if is_in_step and isinstance(source, Feed) else {}
+            with extents.looking_up(
+                place.snapshot.dictionaries, place.snapshot.tables.values() if place.loop.is_users else ()
+            ):
+                skippable = source.skippable(count + 1, (phase, place.arrival), self.trains(place), on_beats)
+            if skippable <= count:
+                bounds[taken], has_changed = plain(source.taken) + skippable, True
+            if plain(source.total) != place.values[total]:  # reading ahead has found its end
+                place.snapshot.readings[total].value = place.values[total] = plain(source.total)
+                left = plain(source.total) - plain(source.position)
+                bounds[taken], has_changed = plain(source.taken) + min(skippable, left), True
+        return has_changed
