@@ -80,7 +80,9 @@ class Entries:
             paths.TABLES[lookup.number] = windows.max(axis=1)
         index.is_an_index = True
         size = traced(paths.entry(lookup.number, plain(index)), f"row_entry({lookup.number}, {index.formula})")
-        tape.steps += [(site_of(frame), size)] if is_live(size) else []
+        if is_live(size):
+            size.is_handed_on = True
+            tape.steps.append((site_of(frame), size))
 
     def count_erratic(self, conditions: Iterable[str]) -> bool:
         """Of tests with other numbers each time. Return whether a lookup is no longer traced from now on."""

@@ -73,6 +73,23 @@ def _module_called(form: str, operands: Sequence[Any]) -> object:
     return called.__module__ if type(called) is FunctionType else type(called).__module__
 
 
+def _hand_on(value: Any, form: str, operands: Sequence[Any]) -> None:
+    """Mark the numbers that this operation may have taken for sizes. The user's own functions tell for themselves."""
+    if type(value) in (str, bool) or is_live(value):
+        return
+    parts = (part for each in operands for part in (each[:8] if type(each) in (tuple, list) else [each]))
+    if numbers := [each for each in parts if type(each) is TracedInt]:
+        is_call = form.startswith("{}(") or _CALL_BY_NAME.match(form)
+        is_shown = value is None and is_call and is_bystander(_module_called(form, operands))
+        is_own = (
+            form.startswith("{}(")
+            and type(operands[0]) is FunctionType
+            and operands[0].__code__.co_filename in user_code.trees
+        )
+        for number in () if is_shown or is_own else numbers:
+            number.is_handed_on = True
+
+
 def _is_search(value: Any, operands: Sequence[Any]) -> bool:
     return (value is None or type(value) is re.Match) and (operands[0] is re or type(operands[0]) is re.Pattern)
 
@@ -112,7 +129,9 @@ class Expressions:
         if form in ("{}[{}:]", "{}[:{}]") and type(value) in (list, tuple, Tensor):
             trims.note(traced.site_of(frame), operands[1])
         if ", :{}" in form and state.is_array(value) and len(cuts := list(filter(is_live, operands))) == 1:
-            tape.steps.append((traced.site_of(frame), cuts[0] + 0))  # a size for certain, as in `batch[:, :length]`
+            tape.steps.append((traced.site_of(frame), length := cuts[0] + 0))  # as in `batch[:, :length]`
+            _hand_on(value, form, [length])
+        _hand_on(value, form, operands)
         if type(value) is Tensor and value.numel() == 1 and (call := _CALL_BY_NAME.match(form)):
             scalars.follow_call(frame, call[1], value, operands)
         if followed := [each for each in operands if is_live(each) or id(each) in self._derived]:

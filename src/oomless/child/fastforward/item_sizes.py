@@ -35,7 +35,7 @@ class _Added:
         for site, sizes in self.sizes.items():
             if self.runs > len(sizes) and None not in sizes and (ahead := steps()) and site in ahead.sizes:
                 values, size_bytes = zip(*sorted(sizes.items()), strict=True)
-                if ahead.sizes[site].max() <= max(values):
+                if values[0] <= ahead.sizes[site].min() and ahead.sizes[site].max() <= values[-1]:
                     return float(numpy.interp(ahead.sizes[site], values, size_bytes).mean())
         return None
 

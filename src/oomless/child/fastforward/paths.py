@@ -352,7 +352,8 @@ class Path:
 
     @property
     def has_a_reason_to_vary(self) -> bool:
-        return any(run.is_data_varied or run.draws or run.quantities for run in self.runs)
+        looks_up = any("entry(" in test.formula for test in self.runs[-1].tests)
+        return looks_up or any(run.is_data_varied or run.draws or run.quantities for run in self.runs)
 
     def _unexplained_rises(self) -> list[bool]:
         if self.has_a_reason_to_vary:
@@ -422,7 +423,7 @@ class Path:
         found = {}
         for site, number in run.quantities.items():
             within = [each for each in steady if numbers[each].formula in number.formula and _is_a_size(numbers[each])]
-            if _is_a_size(number) and names_in(number.formula).isdisjoint(run.draws):
+            if _is_a_size(number) and number.is_handed_on and names_in(number.formula).isdisjoint(run.draws):
                 longest = max(within, key=lambda each: len(numbers[each].formula), default=site)
                 found[longest] = numbers[longest]
         self.factors = {site: number.formula for site, number in found.items()}

@@ -286,6 +286,8 @@ class Recorder:
             after = plain(reading.value)
             value = scalars.last_stored(reading.subject, after) if reading.kind is Kind.SCALAR else reading.value
             formula = value.formula if getattr(value, "turn", None) == number else None
+            if formula is not None and reading.place is not None and not reading.place.is_a_name:
+                value.is_handed_on = True  # a library may read it there
             if before is None and reading.kind is Kind.LENGTH and (alias := turn.lengths.get(id(reading.subject))):
                 formula = f"v[{alias}] + {after - turn.values[alias]}"  # as when an inner loop's dataset holds it too
                 before = turn.values[alias] if after != turn.values[alias] else None

@@ -61,6 +61,11 @@ class Place:
     outer: "Place | None" = None  # of a tuple, which has to be replaced as a whole
     written: Any = None  # the tuple that was last put here
 
+    @property
+    def is_a_name(self) -> bool:
+        """Of a function or a module, and no attribute or item."""
+        return type(self.holder) is types.FrameType or (type(self.holder) is dict and "__name__" in self.holder)
+
     def read(self) -> Any:
         """Return what is there now, or None."""
         holder, kind = self.holder, type(self.holder)

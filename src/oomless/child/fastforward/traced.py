@@ -154,6 +154,7 @@ class Traced:
     looked_up_at: Site | None = None  # in a dict or a set, which then compares it with the key that it finds
     is_used = False  # by another traced operation
     is_ranked = False  # against another number, after which `max` or the script may still hand it on
+    is_handed_on = False  # to what may take it for a size, and does not only show it
     is_an_index = False  # of a table whose entries are followed
     box: Any = None  # the scalar of NumPy's that it stands for
     __array_priority__ = -1.0  # such a scalar leaves arithmetic to us, and an array does not
@@ -247,6 +248,7 @@ def conclude(frame: FrameType, result: Any, formula: str, operands: Sequence[Any
         number.is_stepped = is_stepping or any(each.is_stepped for each in operands if isinstance(each, Traced))
         if number.is_stepped and is_watched(frame) and len(tape.steps) < _MOST_TESTS:
             tape.steps.append((site_of(frame), number))
+            number.is_handed_on = not user_code.is_users(frame)  # elsewhere that would not be seen
         return number
     return result
 
