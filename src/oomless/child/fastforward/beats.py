@@ -50,6 +50,11 @@ def draws_for_large_batches(runs: collections.Counter[Path]) -> Values:
     return {name: value if name in tested else None for name, value in drawn.items()}
 
 
+def floor(run: Scores, key: Hashable) -> float:
+    """Return the score above which a step counts as larger than those that were run."""
+    return run.get(key, 0) + 1 / _NOTCHES
+
+
 def _notches(sizes: Any) -> Any:
     import numpy
 
@@ -71,6 +76,7 @@ class Beats:
     labels: Any = ()  # from there on: the place of a step's weights
     weights: Sequence[Scores] = ()
     lags: Sequence[int] = ()  # by which the step that uses a batch may follow the one that fetches it
+    run: Scores = field(default_factory=dict)  # the highest of the steps that were run
 
     @classmethod
     def of(cls, log: Mapping[Path, Steps], first: int, start: int, others: Mapping[Hashable, Sequence[int]]) -> "Beats":
@@ -115,12 +121,20 @@ class Beats:
         labels = self.labels_at(position)
         return {(lag, key): size + weight for lag, label in labels for key, weight in self.weights[label].items()}
 
-    def heaviest(self, first: int, sizes: Sequence[float]) -> set[int]:
-        """Return the positions of the batches with the highest scores, among these from `first` on."""
-        best = Best(self, {})
-        for position, size in enumerate(sizes if self.lags else (), first):
-            best.add(position, size)
-        return set(best.positions.values())
+    def heaviest(self, first: int, sizes: Any) -> dict[Hashable, int]:
+        """Return the position of the batch with each highest score, among these from `first` on."""
+        import numpy
+
+        best, sizes = Best(self), numpy.asarray(sizes)
+        for lag in self.lags:
+            order = numpy.argsort(-sizes, kind="stable")
+            order = order[(self.first <= order + first + lag) & (order + first + lag < self.end)]
+            for at in order[numpy.unique(self.labels[order + first + lag - self.first], return_index=True)[1]].tolist():
+                best.add(first + at, sizes.item(at))
+        return best.positions
+
+    def note_run(self, position: int, elements: int) -> None:
+        self.run.update({key: max(new, self.run.get(key, 0)) for key, new in self.scores(position, elements).items()})
 
     def tops(self) -> dict[Hashable, Any]:
         """Return a mask of the labels' places for each kind of step, and for the largest value of each of its sizes."""
@@ -136,7 +150,6 @@ class Best:
     """The batches that score higher than any that was run."""
 
     beats: Beats
-    run: Scores
     positions: dict[Hashable, int] = field(default_factory=dict)
     _scores: Scores = field(default_factory=dict)
     _elements: dict[Hashable, float] = field(default_factory=dict)  # the most so far, by label
@@ -146,7 +159,7 @@ class Best:
             return False
         self._elements[labels], is_best = elements, False
         for key, score in self.beats.scores(position, elements).items():
-            if score > self._scores.get(key, self.run.get(key, 0) + 1 / _NOTCHES):
+            if score > self._scores.get(key, floor(self.beats.run, key)):
                 self._scores[key], self.positions[key], is_best = score, position, True
         return is_best
 

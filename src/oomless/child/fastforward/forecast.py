@@ -239,7 +239,7 @@ class Forecast:
         for key, size in zip(program.keys, sizes, strict=False):
             outlook.note_top(key, size, outlook.covered, outlook.covered)
         if self._log is not None:
-            self._log[program.path].append((outlook.covered, values[self._counter], *sizes[len(program.keys) :]))
+            self._log[program.path].append((outlook.covered, values.get(self._counter, 0), *sizes[len(program.keys) :]))
 
     def _load(self, values: Values) -> Any:
         return sum([values.get(name, 0) * weight for name, weight in self.weights.items()])
@@ -348,7 +348,7 @@ class Forecast:
                 for program in cycle:
                     holds, sizes = program.step_arrays(arrays)
                     ok &= holds
-                    taken.append([each + 0 * rounds for each in (arrays[self._counter], *sizes)])
+                    taken.append([each + 0 * rounds for each in (arrays.get(self._counter, 0), *sizes)])
                 for name, value in expected.items():
                     ok &= abs(arrays[name] - value) <= abs(value) * 1e-12
             except Exception:  # a function that takes no arrays

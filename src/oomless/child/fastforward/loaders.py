@@ -223,7 +223,7 @@ class Feed(Source):
         found: list[int] = []
         if rows.stored[0] is not None:
             found, sizes = lengths.heaviest(rows.stored[0], batches, rows.held.batches if rows.held else 0)
-            found += [at - first for at in self._beats.heaviest(first, sizes)]
+            found += [at - first for at in self._beats.heaviest(first, sizes).values()]
         if rows.is_varied and not rows.is_exact and rows.passes > 1:
             long_rows = set(self._extreme_rows())
             found += [at for at, batch in enumerate(batches) if long_rows and not long_rows.isdisjoint(batch)][:16]
@@ -366,6 +366,7 @@ class Loaders:
         if key not in self._rows or self._rows[key].rows not in (None, _length(dataset)):
             rows, origin = Rows(dataset), (type(dataset), tuple(frame.f_lineno for frame in user_code.frames()))
             rows.before = self._by_origin.get(origin)
+            rows.replay = (rows.before or rows).replay
             rows.total = (rows.before or rows).total  # a guess, for a stream that each epoch makes anew
             rows.batches_run = rows.before.batches_run if rows.before and rows.before.is_another_shard else 0
             self._rows[key] = self._by_origin[origin] = rows
@@ -417,7 +418,7 @@ class Loaders:
         return any(
             [
                 *(rows.is_wanted_whole for rows in partial),
-                *(rows.rhythms.await_the_longest(repeats) for rows in repeated),
+                *(rows.rhythms.await_the_longest(repeats) for rows in repeated if not rows.replay.is_used),
             ]
         )
 

@@ -1,7 +1,7 @@
 """How far the data lets a loop jump: up to the next batch that must be run, or the next pass that must be read."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from oomless.child.fastforward import beats, extents, products
@@ -12,7 +12,7 @@ from oomless.child.fastforward.loaders import Feed, loaders
 from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Values
 from oomless.child.fastforward.recorder import Recorder
-from oomless.child.fastforward.sources import Source
+from oomless.child.fastforward.sources import Data, Source
 from oomless.child.fastforward.traced import plain
 
 _FEWEST_BATCHES, _LEAD = 16, 4  # of a pass; by which a jump may land short
@@ -29,6 +29,7 @@ def _whole_passes(source: Source, count: int) -> int:
 class Lookahead:
     def __init__(self, recorder: Recorder, forecast: Callable[[Place], Forecast]) -> None:
         self._recorder, self._forecast = recorder, forecast
+        self._passes: dict[int, tuple[Data, int, Sequence[int]]] = {}  # by its position's variable, with total and lags
 
     def trains(self, place: Place) -> bool:
         return self._recorder.meters["passes"] in place.arrival.runs[-1].changes
@@ -47,6 +48,24 @@ class Lookahead:
             seen, formula = path.seen.get(site, ()), path.factors.get(site)
             if formula and not products.goes_round(formula) and min(seen) < top.value >= max(seen):
                 yield from (int(max(top.last - whole, left)) for left, whole in passes if top.last > left)
+
+    def limit_for_replays(self, place: Place, outlook: Outlook, phase: Hashable) -> float:
+        """Return the first turn in a later pass whose step and batch are larger together than any that were run."""
+        now, limit = place.notes.lookups.position, math.inf
+        for name, (data, total, lags) in self._passes.items() if not beats.are_alike(outlook.runs) else ():
+            fetches = sum(count for path, count in outlook.runs.items() if name in path.formulas)
+            if fetches < total or not data.replay.knows(total):
+                continue
+            turns = max(outlook.covered * min(beats.MOST_TURNS, fetches) // fetches, 1)
+            key = name, phase, frozenset(outlook.runs)
+            if place.notes.replayed.get(key, (0,))[0] < now + (outlook.covered if turns == outlook.covered else 1):
+                log = self._forecast(place).steps(place.values, turns, name)
+                found = data.replay.heaviest(log, lags, data.scores[phase]) if log else []
+                place.notes.replayed[key] = now + turns, [(now + turn, scores) for turn, scores in found]
+            for position, scores in place.notes.replayed[key][1]:
+                if position >= now and any(each > beats.floor(data.scores[phase], at) for at, each in scores.items()):
+                    limit = min(limit, position - now)
+        return limit
 
     def measure(self, place: Place, far: Landing, phase: Hashable) -> None:
         """What the steps keep may go with them, so their sizes must be known before the jump is."""
@@ -87,6 +106,9 @@ class Lookahead:
             if (within := _whole_passes(source, count)) < count:
                 bounds[taken], count, has_changed = plain(source.taken) + within, within, True
             on_beats = self._beats(place, far, source, taken, read)
+            on_beats = replace(on_beats, run=source.data.scores[phase])
+            if on_beats.lags and self.trains(place):
+                self._passes[recorder.names.of(name, "position")] = source.data, plain(source.total), on_beats.lags
             read |= {name: source} if is_in_step and isinstance(source, Feed) else {}
             with extents.looking_up(
                 place.snapshot.dictionaries, place.snapshot.tables.values() if place.loop.is_users else ()

@@ -9,7 +9,7 @@ from typing import Any
 
 from oomless.child.device import driver
 from oomless.child.fastforward import growth
-from oomless.child.fastforward.beats import Beats
+from oomless.child.fastforward.beats import Beats, Scores
 from oomless.child.fastforward.blanks import Filling
 from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.holding import Held
@@ -48,6 +48,9 @@ class Notes:
     is_near_failure: bool = False
     was_seen_whole: bool = True  # and did not begin in a skim
     beats: dict[tuple[Hashable, ...], Beats] = field(default_factory=dict)  # by their source and their paths
+    replayed: dict[tuple[Hashable, ...], tuple[int, list[tuple[int, Scores]]]] = field(
+        default_factory=dict
+    )  # see `Lookahead`
     span: int = 0  # the most iterations that a forecast has covered
     launches: int = field(default_factory=driver.launches)  # at the latest head
     turn_launches: int = 0

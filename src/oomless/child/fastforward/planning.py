@@ -123,6 +123,7 @@ class Planner:
             steady, limit = True, math.inf
         is_growing = limit < math.inf or far.values[blocks] > place.values[blocks]
         most = min(most, limit, self._limit_for_sizes(place, outlook, is_growing), *self._limits_for_lists(place, far))
+        most = min(most, math.inf if most_skimmed else self._data.limit_for_replays(place, outlook, self._phase))
         if most < outlook.covered or (steady and far.values[blocks] > place.values[blocks]):
             outlook = forecast.run(place.values, bounds, most, steady)
         is_worthwhile = outlook.landings and outlook.landings[-1].iterations >= notes.shortest_jump

@@ -16,6 +16,7 @@ from oomless.child.fastforward.contents import contents
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.extents import Extent, Maxima
 from oomless.child.fastforward.holding import Held, heaviest_run
+from oomless.child.fastforward.replays import Replay
 from oomless.child.fastforward.state import Followed
 from oomless.child.fastforward.traced import plain, tape
 from oomless.child.tracking.tracker import allocator
@@ -53,6 +54,7 @@ class Data:
         self.recent_elements: collections.deque[int] = collections.deque(maxlen=_RECENT_BATCHES)
         self.most_elements = 0  # in one batch that was run
         self.scores: dict[Hashable, Scores] = collections.defaultdict(dict)  # the highest that were run, by phase
+        self.replay = Replay()
         self.records_left = RECORD_BATCHES
         self.is_of_settings = False  # each item has a loop of its own
         self.seconds_left = READING_SECONDS
@@ -86,7 +88,7 @@ class Data:
 
     def maxima(self, phase: Hashable, beats: Beats) -> Maxima:
         floor = self._run.setdefault(phase, dict(self.latest))
-        return MaximaOnBeats(floor, contents.matter, Best(beats, self.scores[phase]))
+        return MaximaOnBeats(floor, contents.matter, Best(beats))
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -116,7 +118,7 @@ class Source(Followed):
     def __init__(self, data: Data, total: int | None) -> None:
         self.position = 0
         self.total = UNKNOWN_TOTAL if total is None else total
-        self.taken = data.taken
+        self.taken = self._start = data.taken
         self._data = data
         self._phase: Hashable = None
         self._beats = Beats()
@@ -182,6 +184,8 @@ class Source(Followed):
         return {at - position: size for at, size in self._elements.items() if 0 <= at - position < count}
 
     def _note_elements(self, position: int, extent: Extent) -> None:
+        if self._data.is_varied:
+            self._data.replay.note(self._start, position, extents.elements(extent))
         if self._data.is_summed or self._data.held:
             self._elements[position] = extents.elements(extent)
 
@@ -196,8 +200,7 @@ class Source(Followed):
             self._runs_until, self._data.heaviest_runs[self._phase] = self._run[0].stop + 1, self._run[1]
         self._data.records_left -= plain(self.position) == self._record
         self._data.note_run(extent, self._phase)
-        run, scores = self._data.scores[self._phase], self._beats.scores(plain(self.position), extents.elements(extent))
-        run |= {key: max(score, run.get(key, 0)) for key, score in scores.items()}
+        self._beats.note_run(plain(self.position), self._data.recent_elements[-1])
         self.position += 1
         self.taken += 1
         self._data.taken = plain(self.taken)
