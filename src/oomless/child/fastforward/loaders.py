@@ -224,6 +224,10 @@ class Feed(Source):
         if rows.stored[0] is not None:
             found, sizes = lengths.heaviest(rows.stored[0], batches, rows.held.batches if rows.held else 0)
             found += [at - first for at in self._beats.heaviest(first, sizes).values()]
+        if rows.replay.knows(plain(self.total)):
+            found += [
+                at - first for at in self._beats.heaviest(first, rows.replay.elements(range(first, end))).values()
+            ]
         if rows.is_varied and not rows.is_exact and rows.passes > 1:
             long_rows = set(self._extreme_rows())
             found += [at for at, batch in enumerate(batches) if long_rows and not long_rows.isdisjoint(batch)][:16]

@@ -84,9 +84,9 @@ class Planner:
         if self._is_held(place) or (not most_skimmed and self._is_held_for_its_sizes(place)):
             return None
         place.item_bytes = self._item_bytes(place)
-        most: float = min(tables.stops(notes.lookups, not place.loop.is_over_epochs, self._phase), default=math.inf)
+        next_row = min(tables.stops(notes.lookups, not place.loop.is_over_epochs, self._phase), default=math.inf)
         left = math.inf if place.loop.cursor is None or place.loop.cursor.left is None else place.loop.cursor.left
-        most = min(most, left, most_skimmed or math.inf)
+        most: float = min(next_row, left, most_skimmed or math.inf)
         bounds = {
             self._recorder.names.of(name, "taken"): plain(s.taken)
             + min(plain(s.taken) * _STREAM_REACH, _ENDLESS_STREAM)
@@ -137,6 +137,11 @@ class Planner:
             or self._carrier.renew_banks(place.arrival, place.snapshot, landing.iterations)
         ):
             return None
+        if outlook.covered == next_row:
+            draws.force(
+                beats.draws_for_large_batches(outlook.runs),
+                outlook.covered - (landing.iterations if landing else 0) + 2,
+            )
         if was_slow:  # one that looks far beyond the jump is time lost
             factor = 4 if landing and landing.iterations * 8 > foreseen else 0.25
             self._seconds[place.loop.site] = min(max(seconds * factor, _LEAST_SECONDS), _MOST_SECONDS)

@@ -28,6 +28,9 @@ class Replay:
         is_fixed = self._matches >= _FEWEST_MATCHES and not self._has_other_orders
         return is_fixed and len(self._elements) >= total * _WHOLE_SHARE
 
+    def elements(self, positions: range) -> list[int]:
+        return [self._elements.get(position, 0) for position in positions]
+
     def heaviest(self, log: Mapping[Path, Steps], lags: Sequence[int], run: Scores) -> list[tuple[int, Scores]]:
         """Return the turns that score higher than any that was run, with their scores. The log has positions."""
         import numpy
@@ -39,7 +42,7 @@ class Replay:
         ranks = {path: fetches.searchsorted(each) for path, each in keys.items()}
         beats = Beats.of({p: steps._replace(turns=ranks[p], counts=ranks[p] + 1) for p, steps in log.items()}, 0, 0, {})
         beats = replace(beats, lags=lags, run=run)
-        sizes = numpy.array([self._elements.get(position - 1, 0) for position in range(width)])[fetches % width]
+        sizes = numpy.array(self.elements(range(-1, width - 1)))[fetches % width]
         found: dict[int, dict[Hashable, float]] = {}
         for key, at in beats.heaviest(0, sizes).items():
             if key in run:  # and not a step that the log has joined with the end of its pass
