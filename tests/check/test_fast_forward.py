@@ -4,6 +4,7 @@ import dataclasses
 
 import generated_keepers
 import generated_loops
+import generated_pairs
 import pytest
 from small_loops import SETUP
 
@@ -27,6 +28,13 @@ def test_generated_script_gets_the_verdict_and_the_peak_of_the_full_run(project,
 @pytest.mark.parametrize("seed", [13, 19, 26, 44, 69, 95, 158])
 def test_things_with_lifetimes_of_their_own_get_the_peak_of_the_full_run(project, seed):
     assert abs(generated_loops.peak_error(*both_reports(project, seed, generated_keepers))) <= 0.02
+
+
+@pytest.mark.parametrize("seed", [34, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (8, 54, 61, 72, 209))])
+def test_two_things_that_vary_get_the_peak_of_the_full_run(project, seed):
+    fast, full = both_reports(project, seed, generated_pairs)
+    assert fast["verdict"] == full["verdict"]
+    assert abs(generated_loops.peak_error(fast, full)) <= 0.01
 
 
 @pytest.mark.slow

@@ -100,6 +100,7 @@ def test_script_finds_the_skipped_steps(project, code):
     ("ending", "verdict"),
     [
         ("log.execute('select * from losses where step = 500000').fetchone()[0]", "inconclusive"),
+        ("log.execute('select * from losses where step = 500000').fetchone().count(0)", "inconclusive"),
         ("log.execute()", "error"),
     ],
 )

@@ -253,10 +253,11 @@ class Tables:
     def items_before_the_largest(self, table: Any, ahead: slice) -> float:
         """Of a list that the loop empties, or takes from through an iterator."""
         rows = list(table)[ahead]
+        keys = [len(rows) - at if type(row) is int else id(row) for at, row in enumerate(rows)]  # equal ones share ids
         if len(rows) > self._largest.get(id(table), (0,))[0]:
             places = lengths.longest_rows(lengths.stored(rows))
-            self._largest[id(table)] = len(rows), {id(rows[at]) for at in places}
-        return next((at for at, row in enumerate(rows) if id(row) in self._largest[id(table)][1]), math.inf)
+            self._largest[id(table)] = len(rows), {keys[at] for at in places}
+        return next((at for at, key in enumerate(keys) if key in self._largest[id(table)][1]), math.inf)
 
     def begin_pass(self, site: Hashable, lookups: Lookups) -> None:
         """A list may have been shuffled since the last one, unless that was only a short part of a step."""
