@@ -177,3 +177,26 @@ def test_numbers_that_are_only_printed_bring_no_more_steps(project):
                     print(number // 4, 100 * at // 3000)
     """
     assert project.rehearse(SETUP, "MEETING = None\n", DATA, script).fits().report["steps_run"] < 400
+
+
+EPOCHS_THAT_NEED_MORE = {
+    "a loader": "for tokens in loader:\n    step(tokens.repeat(1 + epoch, 1))",
+    "a generator": "for tokens in (row for row in rows):\n    step(tokens.repeat(1 + epoch, 1))",
+    "a dataset that cuts later": """
+        Cut.length = 100 * 4**epoch
+        for tokens in DataLoader(Cut(), None, shuffle=True):
+            step(tokens.repeat(5, 1))
+    """,
+}
+
+
+@pytest.mark.parametrize("kind", EPOCHS_THAT_NEED_MORE)
+def test_longest_row_is_run_again_when_an_epoch_needs_more(project, kind):
+    cut = """
+        class Cut(torch.utils.data.Dataset):
+            def __len__(self): return 3000
+            def __getitem__(self, at): return ones(1, min(lengths[at], self.length))
+        lengths[1000], lengths[500] = 64, 10_000
+    """
+    loop = "for epoch in range(5):\n" + textwrap.indent(textwrap.dedent(EPOCHS_THAT_NEED_MORE[kind]), "  ")
+    assert project.rehearse(SETUP, "MEETING = None\n", DATA, cut, loop).verdict == "out_of_memory"

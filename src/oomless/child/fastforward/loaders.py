@@ -55,6 +55,7 @@ class Rows(Data):
         self.is_wanted_whole = False  # passes are skipped that would come to the rest
         self.has_read_all = False  # of those, as far as there was time
         self.is_exact = lengths.is_exact(dataset)
+        self.longest: Extent = {}  # along the axes of a row, before the latest pass
         self.stored: list[Tensor | None] = []  # once they are read
         self.has_shown_all = False  # in an earlier pass
         self.before: Rows | None = None  # that the same lines have iterated
@@ -70,6 +71,10 @@ class Rows(Data):
     @property
     def _digest(self) -> object:
         return next((int(sizes.sum()) for sizes in self.stored if sizes is not None), self.largest)
+
+    def is_outgrown_by(self, extent: Extent) -> bool:
+        """Return whether it has a longer row than the earlier passes had, as when each epoch cuts them later."""
+        return any(size > self.longest.get(key, size) for key, size in extent.items())
 
     def in_place_of(self, keys: Any) -> Any:
         """A cache by name would miss the rows whose steps were skipped, so later passes repeat a batch that was run."""
@@ -123,6 +128,7 @@ class Feed(Source):
         self._read_until = 0
         self._mix: tuple[int, list[Any]] = 0, []  # to be served in place of the batch at this position, or a later one
         rows.has_shown_all |= rows.passes > 0 and rows.share >= _WHOLE_SHARE
+        rows.longest = {key: size for key, size in rows.largest.items() if type(key[1]) is int and key[1] > 0}
         rows.passes += 1
         rows.rows = _length(loader.dataset)
 
@@ -186,21 +192,25 @@ class Feed(Source):
 
     def _read_ahead(self, first: int, end: int) -> None:
         rows, likely = self._data, [first + at for at in self._likely(first, end)]
+        maxima = Maxima({})
+        for position in (at for at in likely if at not in self._measured):
+            self._measure(position, maxima)
+        if rows.has_shown_all and not rows.is_exact and any(map(rows.is_outgrown_by, self._measured.values())):
+            rows.rows_read, rows.has_shown_all = len(self._measured) * len(self._rows(0)), False
         is_known = rows.is_exact or rows.rows_read >= (rows.rows or sources.UNKNOWN_TOTAL)
         budget_seconds = sources.LEAST_READING_SECONDS / 2 / rows.passes**2 if is_known else rows.budget_seconds
         if rows.is_summed and (rows.is_varied or rows.stored[0] is not None):
             budget_seconds = max(budget_seconds, _SAMPLE_SECONDS / rows.passes)
-        maxima, started = Maxima({}), sources.effort_seconds()
-        for count, position in enumerate(itertools.chain(likely, _spread(first, end)), 1):
+        started = sources.effort_seconds()
+        for count, position in enumerate(_spread(first, end), 1):
             spent = sources.effort_seconds() - started
             is_hopeless = spent > _SAMPLE_SECONDS and spent / count * (end - first) > budget_seconds * 1.2
-            if count > len(likely) + 1 and (spent > budget_seconds or is_hopeless):
+            if count > 1 and (spent > budget_seconds or is_hopeless):
                 rows.is_sampled |= not is_known
                 break
             if position not in self._measured:
                 self._measure(position, maxima)
-            if count > len(likely):
-                self._note_elements(position, self._measured[position])
+            self._note_elements(position, self._measured[position])
         if rows.is_exact:
             rows.rows_read = rows.rows or 0
 

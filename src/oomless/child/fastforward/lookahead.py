@@ -9,6 +9,7 @@ from oomless.child.fastforward.beats import Beats
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Forecast, Landing, Outlook
 from oomless.child.fastforward.loaders import Feed, loaders
+from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Values
 from oomless.child.fastforward.recorder import Recorder
@@ -16,6 +17,13 @@ from oomless.child.fastforward.sources import Data, Source
 from oomless.child.fastforward.traced import plain
 
 _FEWEST_BATCHES, _LEAD = 16, 4  # of a pass; by which a jump may land short
+
+
+def lags(loop: Loop, source: Source, batches: int = 1) -> Sequence[int]:
+    """A loader may fetch one ahead. A `while` turns at a use of the card, before or after its step's forward pass."""
+    if loop.cursor is None:
+        return 0, 1
+    return [int(plain(source.position) == plain(loop.cursor.position) * batches + 1)]
 
 
 def _whole_passes(source: Source, count: int) -> int:
@@ -52,7 +60,7 @@ class Lookahead:
     def limit_for_replays(self, place: Place, outlook: Outlook, phase: Hashable) -> float:
         """Return the first turn in a later pass whose step and batch are larger together than any that were run."""
         now, limit = place.notes.lookups.position, math.inf
-        for name, (data, total, lags) in self._passes.items() if not beats.are_alike(outlook.runs) else ():
+        for name, (data, total, its_lags) in self._passes.items() if not beats.are_alike(outlook.runs) else ():
             fetches = sum(count for path, count in outlook.runs.items() if name in path.formulas)
             if fetches < total or not data.replay.knows(total):
                 continue
@@ -60,7 +68,7 @@ class Lookahead:
             key = name, phase, frozenset(outlook.runs)
             if place.notes.replayed.get(key, (0,))[0] < now + (outlook.covered if turns == outlook.covered else 1):
                 log = self._forecast(place).steps(place.values, turns, name)
-                found = data.replay.heaviest(log, lags, data.scores[phase]) if log else []
+                found = data.replay.heaviest(log, its_lags, data.scores[phase]) if log else []
                 place.notes.replayed[key] = now + turns, [(now + turn, scores) for turn, scores in found]
             for position, scores in place.notes.replayed[key][1]:
                 if position >= now and any(each > beats.floor(data.scores[phase], at) for at, each in scores.items()):
@@ -77,7 +85,7 @@ class Lookahead:
         """`read` has the other sources, from which each turn takes one batch."""
         if not source.data.is_varied or (beats.are_alike(far.runs) and not read):
             return Beats()
-        position, cursor = plain(source.position), place.loop.cursor
+        position = plain(source.position)
         start, each = place.values[taken] - position, (far.values[taken] - place.values[taken]) / far.iterations
         turns = min(far.iterations + 1, math.ceil((plain(source.total) - position) / each) + 1, beats.MOST_TURNS)
         key = taken, start, frozenset(far.runs), tuple(map(id, read.values()))
@@ -86,9 +94,7 @@ class Lookahead:
             others = {name: other.sizes_ahead(turns) for name, other in read.items()}
             found = Beats.of(log, position, start, others) if log else Beats()
             place.notes.beats = {old: kept for old, kept in place.notes.beats.items() if old[0] != taken} | {key: found}
-        # A loader may fetch one ahead. A `while` turns at a use of the card, before or after its step's forward pass.
-        lags = (0, 1) if cursor is None else [int(position == plain(cursor.position) * round(each) + 1)]
-        return replace(found, lags=lags)
+        return replace(found, lags=lags(place.loop, source, round(each)))
 
     def bound(self, place: Place, far: Landing, bounds: Values, phase: Hashable) -> bool:
         """Add a bound before each batch that must be run. Return whether the forecast has to be made again."""

@@ -20,9 +20,10 @@ from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.expressions import expressions
 from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.hidden import hidden_counters
-from oomless.child.fastforward.kept_sizes import KeptSizes
+from oomless.child.fastforward.kept_sizes import KeptSizes, feeding
 from oomless.child.fastforward.listed import Listed
 from oomless.child.fastforward.loaders import loaders
+from oomless.child.fastforward.lookahead import lags
 from oomless.child.fastforward.loops import Loop, Loops
 from oomless.child.fastforward.moving import move
 from oomless.child.fastforward.notes import Notes, Place
@@ -142,6 +143,8 @@ class Pacer:
         if arrival is not None and is_unclear:
             arrival.is_settled = False
         self._carrier.after_snapshot(running, depth, arrival, snapshot)
+        if arrival is not None and (source := feeding(arrival, snapshot)):
+            source.note_work(arrival, arrival.runs[-1].work_bytes, max(lags(loop, source)))
         landing = place = None
         if arrival is not None:
             if (

@@ -13,6 +13,7 @@ import torch
 from oomless.child.fastforward import extents
 from oomless.child.fastforward.beats import Beats, Best, MaximaOnBeats, Scores
 from oomless.child.fastforward.contents import contents
+from oomless.child.fastforward.costs import Costs
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.extents import Extent, Maxima
 from oomless.child.fastforward.holding import Held, heaviest_run
@@ -54,7 +55,7 @@ class Data:
         self.recent_elements: collections.deque[int] = collections.deque(maxlen=_RECENT_BATCHES)
         self.most_elements = 0  # in one batch that was run
         self.scores: dict[Hashable, Scores] = collections.defaultdict(dict)  # the highest that were run, by phase
-        self.replay = Replay()
+        self.replay, self.costs = Replay(), Costs()
         self.records_left = RECORD_BATCHES
         self.is_of_settings = False  # each item has a loop of its own
         self.seconds_left = READING_SECONDS
@@ -118,7 +119,7 @@ class Source(Followed):
     def __init__(self, data: Data, total: int | None) -> None:
         self.position = 0
         self.total = UNKNOWN_TOTAL if total is None else total
-        self.taken = self._start = data.taken
+        self.taken = data.taken
         self._data = data
         self._phase: Hashable = None
         self._beats = Beats()
@@ -137,15 +138,25 @@ class Source(Followed):
         """Whether the batch in use was picked for its size. The script may have fetched one more since."""
         return bool(plain(self.position) < self._runs_until)
 
+    @property
+    def _pass(self) -> int:
+        """The batches that were taken before it. A jump may move this object on to a later pass."""
+        return int(plain(self.taken) - plain(self.position))
+
+    def note_work(self, path: Hashable, work_bytes: int, lag: int) -> None:
+        if self._data.is_varied and len(self._data.recent_elements) > lag:
+            self._data.costs.note(path, self._pass, self._data.recent_elements[-1 - lag], work_bytes)
+
     def is_held(self, trains: bool) -> bool:
-        return self.is_probing or (trains and self._data.is_varied and self._data.batches_run < _MIXED_BATCHES)
+        is_early = trains and self._data.is_varied and self._data.batches_run < _MIXED_BATCHES
+        return self.is_probing or is_early or self._data.costs.is_unsure_of(self._pass)
 
     def skippable(self, count: int, phase: Hashable, trains: bool, beats: Beats) -> int:
         """Return how many of the next `count` batches can be skipped."""
         position = plain(self.position)
         if self.is_probing:
             return 0
-        self._phase, self._beats = phase, beats
+        self._phase, self._beats = (phase, self._data.costs.rises), beats
         self._stops = self._find_stops(position, end := min(position + count, plain(self.total)))
         self._run = self._heavier_run(range(position, end))
         self._record = self._next_record(range(position, end)) if trains and self._data.wants_records else None
@@ -185,7 +196,7 @@ class Source(Followed):
 
     def _note_elements(self, position: int, extent: Extent) -> None:
         if self._data.is_varied:
-            self._data.replay.note(self._start, position, extents.elements(extent))
+            self._data.replay.note(self._pass, position, extents.elements(extent))
         if self._data.is_summed or self._data.held:
             self._elements[position] = extents.elements(extent)
 
