@@ -1343,3 +1343,12 @@ def test_epochs_are_skipped_whose_generator_logs_the_time_left(project):
                 step(tokens)
     """
     assert project.rehearse(SETUP, script).fits().report["steps_run"] < 150
+
+
+def test_without_numpy_all_steps_are_run_and_a_note_says_why(project):
+    project.environment["PYTHONPATH"] = str(
+        project.write("hidden/numpy.py", "raise ModuleNotFoundError('numpy')").parent
+    )
+    outcome = project.rehearse(SETUP, "for _ in range(500):\n    step()").fits()
+    assert outcome.report["steps_run"] == 500
+    assert outcome.notes("pip install numpy")

@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import sys
 import time
 import traceback
 import weakref
@@ -83,6 +84,10 @@ class Pacer:
 
     def _at_head(self, running: list[Loop], depth: int, frames: list[FrameType]) -> None:
         if PLAN.full or self._has_given_up:
+            return
+        if sys.modules.get("numpy") is None:  # torch imports it if it is there
+            self._has_given_up = True
+            channel.caveat("No step was skipped. That needs NumPy in the script's environment: pip install numpy")
             return
         if not self._has_started:
             self._has_started = True
