@@ -615,3 +615,14 @@ def test_rows_that_get_more_at_each_visit_go_on_growing(project, keep):
             random.choice(rows){keep}
     """
     assert project.rehearse(SETUP, script).verdict == "out_of_memory"
+
+
+def test_cache_by_a_remainder_is_full_after_one_round(project):
+    script = """
+        cache = {}
+        for number in range(50_000):
+            step()
+            if (key := number % 2000) not in cache:
+                cache[key] = torch.empty(1 << 16, device="cuda")
+    """
+    assert 500 < project.rehearse(SETUP, script).fits().peak_bytes >> 20 < 540

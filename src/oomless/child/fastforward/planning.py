@@ -238,10 +238,10 @@ class Planner:
         has_lead = place.loop.is_users and not place.loop.is_over_epochs
         limits: list[float] = []
         for (path, key), top in outlook.tops.items():
-            if is_growing and top.value >= path.tops.get(key, 0):
-                limits.append(top.last + has_lead)
-            elif top.value > path.tops.get(key, 0):
+            if top.value > path.tops.get(key, 0):
                 limits.append(top.first + has_lead)
+            elif is_growing and top.value == path.tops.get(key):
+                limits.append(top.last + has_lead)
         limits += self._data.limits_for_passes(place, outlook)
         for path, runs in outlook.runs.items():
             limits += [curve.reach * outlook.covered // runs for curve in path.curves.values() if curve.reach < runs]
