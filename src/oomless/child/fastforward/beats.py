@@ -16,7 +16,7 @@ from oomless.child.fastforward.extents import Extent, Maxima
 from oomless.child.fastforward.forecast import Steps
 from oomless.child.fastforward.paths import Path, Values, names_in
 
-MOST_TURNS = 1 << 18  # that are told apart ahead of a jump; more batches than that are not read
+MOST_STEPS = 1 << 18  # that are told apart ahead of a jump; more batches than that are not read
 _MOST_KINDS = 62
 _POWERS = (0.3, 1.0, 3.0, 10.0)  # of a size beside the batch's. Some pair of them ranks steps as their memory does.
 _NOTCHES = 50  # to a factor of e. Sizes within one count as the same.

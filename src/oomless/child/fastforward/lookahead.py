@@ -64,7 +64,7 @@ class Lookahead:
             fetches = sum(count for path, count in outlook.runs.items() if name in path.formulas)
             if fetches < total or not data.replay.knows(total):
                 continue
-            turns = max(outlook.covered * min(beats.MOST_TURNS, fetches) // fetches, 1)
+            turns = max(outlook.covered * min(beats.MOST_STEPS, fetches) // fetches, 1)
             key = name, phase, frozenset(outlook.runs)
             if place.notes.replayed.get(key, (0,))[0] < now + (outlook.covered if turns == outlook.covered else 1):
                 log = self._forecast(place).steps(place.values, turns, name)
@@ -87,7 +87,7 @@ class Lookahead:
             return Beats()
         position = plain(source.position)
         start, each = place.values[taken] - position, (far.values[taken] - place.values[taken]) / far.iterations
-        turns = min(far.iterations + 1, math.ceil((plain(source.total) - position) / each) + 1, beats.MOST_TURNS)
+        turns = 1 + min(far.iterations, math.ceil(min(plain(source.total) - position, beats.MOST_STEPS) / each))
         key = taken, start, frozenset(far.runs), tuple(map(id, read.values()))
         if (found := place.notes.beats.get(key)) is None or found.end < position + (turns - 2) * each:
             log = self._forecast(place).steps(place.values, turns, taken)

@@ -149,7 +149,7 @@ class Planner:
 
     def _item_bytes(self, place: Place) -> Callable[[int, Landing], float | None]:
         forecast, values, blocks = self.forecast(place), place.values, self._recorder.meters["blocks"]
-        log = functools.cache(lambda turns: forecast.steps(values, min(turns, beats.MOST_TURNS), blocks))
+        log = functools.cache(lambda turns: forecast.steps(values, min(turns, beats.MOST_STEPS), blocks))
         return lambda name, far: self._recorder.item_sizes.mean_bytes(name, far.runs, lambda: log(far.iterations))
 
     def _too_short(self, place: Place, far: Landing) -> Values:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from oomless.child.fastforward.beats import MOST_TURNS, Beats, Scores
+from oomless.child.fastforward.beats import MOST_STEPS, Beats, Scores
 from oomless.child.fastforward.forecast import Steps
 from oomless.child.fastforward.paths import Path
 
@@ -20,7 +20,7 @@ class Replay:
         self._has_other_orders = False
 
     def note(self, reader: int, position: int, elements: int) -> None:
-        if not self._has_other_orders and position < MOST_TURNS:
+        if not self._has_other_orders and position < MOST_STEPS:
             self._has_other_orders = self._elements.setdefault(position, elements) != elements
             self._matches += self._readers.setdefault(position, reader) != reader
 

@@ -82,6 +82,12 @@ def _numbers(table: Any) -> Any:
     return array if not (array := sys.modules["numpy"].array(rows)).dtype.hasobject else None
 
 
+def _is_quickly_measured(row: Any) -> bool:
+    """A batch or a shape, and no loader or model."""
+    parts = row if type(row) in (tuple, list) and len(row) <= _MOST_OPTIONS else [row]
+    return all(type(part) is int or state.is_array(part) for part in parts)
+
+
 def _extremes(rows: list[Any]) -> list[int]:
     """Return where the least and the largest number are, and the widest gap, as between offsets."""
     places = range(len(rows) - 1)
@@ -185,7 +191,8 @@ class Tables:
                 return number
             scalars.follow_tensor(value, number) if is_live(number) else None
         is_short = type(table) in (list, tuple) and len(table) <= _MOST_OPTIONS
-        if is_short and not is_scalar and (sizes := lengths.stored(table)) is not None:
+        is_of_rows = is_short and not is_scalar and all(map(_is_quickly_measured, table))
+        if is_of_rows and (sizes := lengths.stored(table)) is not None:
             entries.note_rows(frame, index, 1, sizes.sum(dim=1).numpy())
         return value
 
