@@ -16,7 +16,7 @@ from oomless.child.fastforward.extents import Extent, Maxima
 from oomless.child.fastforward.forecast import Steps
 from oomless.child.fastforward.paths import Path, Values, names_in
 
-MOST_STEPS = 1 << 18  # that are told apart ahead of a jump; more batches than that are not read
+MOST_STEPS = 1 << 18  # that are told apart ahead of a jump
 _MOST_KINDS = 62
 _POWERS = (0.3, 1.0, 3.0, 10.0)  # of a size beside the batch's. Some pair of them ranks steps as their memory does.
 _NOTCHES = 50  # to a factor of e. Sizes within one count as the same.
@@ -125,10 +125,12 @@ class Beats:
         """Return the position of the batch with each highest score, among these from `first` on."""
         import numpy
 
+        if not self.lags:
+            return {}
         best, sizes = Best(self), numpy.asarray(sizes)
+        by_size = numpy.argsort(-sizes, kind="stable")
         for lag in self.lags:
-            order = numpy.argsort(-sizes, kind="stable")
-            order = order[(self.first <= order + first + lag) & (order + first + lag < self.end)]
+            order = by_size[(self.first <= by_size + first + lag) & (by_size + first + lag < self.end)]
             for at in order[numpy.unique(self.labels[order + first + lag - self.first], return_index=True)[1]].tolist():
                 best.add(first + at, sizes.item(at))
         return best.positions

@@ -40,9 +40,6 @@ class Entries:
         """Return whether a forecast knows this index."""
         return type(index) is TracedInt and is_live(index) and paths.names_in(index.formula).isdisjoint(draws.values)
 
-    def are_in(self, formula: str) -> bool:
-        return "entry(" in formula
-
     def _first_in_its_turn(self, frame: FrameType, is_of_rows: bool) -> _Lookup | None:
         lookup = self._lookups.setdefault((site_of(frame), is_of_rows), _Lookup(len(self._lookups)))
         turn, lookup.turn = lookup.turn, tape.turn

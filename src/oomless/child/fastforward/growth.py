@@ -62,10 +62,8 @@ class Leak:
         level = allocator.level()
         if self._segments and work_bytes > self._most_work_bytes * _LARGER_STEP:  # its segments are no gaps
             self._excused_bytes = max(level.reserved_bytes - self._segments[-1][1], 0)
-        self._most_work_bytes, reserved_bytes = (
-            max(self._most_work_bytes, work_bytes),
-            level.reserved_bytes - self._excused_bytes,
-        )
+        self._most_work_bytes = max(self._most_work_bytes, work_bytes)
+        reserved_bytes = level.reserved_bytes - self._excused_bytes
         if not self._segments or reserved_bytes > self._segments[-1][1]:
             self._segments.append((level.allocated_bytes, reserved_bytes))
         if self.blocks:

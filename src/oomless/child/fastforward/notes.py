@@ -48,9 +48,8 @@ class Notes:
     is_near_failure: bool = False
     was_seen_whole: bool = True  # and did not begin in a skim
     beats: dict[tuple[Hashable, ...], Beats] = field(default_factory=dict)  # by their source and their paths
-    replayed: dict[tuple[Hashable, ...], tuple[int, list[tuple[int, Scores]]]] = field(
-        default_factory=dict
-    )  # see `Lookahead`
+    # By their data, phase and paths: the position up to which later passes were looked through, and the stops there.
+    replayed: dict[Hashable, tuple[int, list[tuple[int, Scores]]]] = field(default_factory=dict)
     span: int = 0  # the most iterations that a forecast has covered
     launches: int = field(default_factory=driver.launches)  # at the latest head
     turn_launches: int = 0

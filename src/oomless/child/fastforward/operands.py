@@ -72,7 +72,7 @@ def keys_of(table: Any) -> list[Any]:
 def held(value: Any, is_attribute: bool) -> Any:
     """Return what can be kept of an operand until its operation has run. A function may free a tensor it is given."""
     is_table = issubclass(type(value), TABLES)
-    may_be_looked_into = is_table or isinstance(value, (list, tuple)) or is_array_of_numbers(value)
+    may_be_looked_into = is_table or issubclass(type(value), (list, tuple)) or is_array_of_numbers(value)
     if is_known(value) or type(value) is Moment or (is_attribute and may_be_looked_into):
         return value
     return {key for key in keys_of(value) if is_small(key)} if is_table else UNKNOWN

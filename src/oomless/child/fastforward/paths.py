@@ -60,6 +60,10 @@ def is_checked(formula: str) -> bool:
     return formula.startswith("each(")
 
 
+def has_an_entry(formula: str) -> bool:
+    return "entry(" in formula
+
+
 def is_opaque(test: Test) -> bool:
     """No forecast can work it out, so the path that makes it is never skipped."""
     return OPAQUE in test.formula
@@ -352,7 +356,7 @@ class Path:
 
     @property
     def has_a_reason_to_vary(self) -> bool:
-        looks_up = any("entry(" in test.formula for test in self.runs[-1].tests)
+        looks_up = any(has_an_entry(test.formula) for test in self.runs[-1].tests)
         return looks_up or any(run.is_data_varied or run.draws or run.quantities for run in self.runs)
 
     def _unexplained_rises(self) -> list[bool]:

@@ -1,6 +1,7 @@
 """How far a loop may jump: as far as its paths, its sizes, its data and its growth allow."""
 
 import collections
+import copy
 import functools
 import math
 import time
@@ -83,7 +84,6 @@ class Planner:
         notes, blocks = place.notes, self._recorder.meters["blocks"]
         if self._is_held(place) or (not most_skimmed and self._is_held_for_its_sizes(place)):
             return None
-        place.item_bytes = self._item_bytes(place)
         next_row = min(tables.stops(notes.lookups, not place.loop.is_over_epochs, self._phase), default=math.inf)
         left = math.inf if place.loop.cursor is None or place.loop.cursor.left is None else place.loop.cursor.left
         most: float = min(next_row, left, most_skimmed or math.inf)
@@ -96,6 +96,7 @@ class Planner:
         if (due := timers.next_due) is not None:
             bounds[self._recorder.meters["clock"]] = due
         forecast, steady = self.forecast(place), notes.is_near_failure
+        place.item_bytes = self._item_bytes(copy.copy(forecast), place.values)  # a copy, which has no time limit
         forecast.weights = notes.weights or forecast.weights
         seconds = self._seconds.get(place.loop.site, _MOST_SECONDS)
         forecast.seconds, began = max(seconds, notes.turn_seconds * 3), time.process_time()
@@ -147,8 +148,8 @@ class Planner:
             self._seconds[place.loop.site] = min(max(seconds * factor, _LEAST_SECONDS), _MOST_SECONDS)
         return landing
 
-    def _item_bytes(self, place: Place) -> Callable[[int, Landing], float | None]:
-        forecast, values, blocks = self.forecast(place), place.values, self._recorder.meters["blocks"]
+    def _item_bytes(self, forecast: Forecast, values: Values) -> Callable[[int, Landing], float | None]:
+        blocks = self._recorder.meters["blocks"]
         log = functools.cache(lambda turns: forecast.steps(values, min(turns, beats.MOST_STEPS), blocks))
         return lambda name, far: self._recorder.item_sizes.mean_bytes(name, far.runs, lambda: log(far.iterations))
 

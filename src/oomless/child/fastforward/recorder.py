@@ -18,7 +18,6 @@ from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.containers import card_bytes
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.ends import KINDS, Ends
-from oomless.child.fastforward.entries import entries
 from oomless.child.fastforward.growth import Fillers
 from oomless.child.fastforward.hidden import hidden_counters
 from oomless.child.fastforward.identities import Identities
@@ -293,7 +292,7 @@ class Recorder:
                 before = turn.values[alias] if after != turn.values[alias] else None
             if formula is not None and not paths.names_in(formula) <= turn.values.keys() | draws.values.keys():
                 formula = None
-            if formula is not None and entries.are_in(formula) and name in paths.names_in(formula):
+            if formula is not None and paths.has_an_entry(formula) and name in paths.names_in(formula):
                 formula = None  # a sum of entries moves by their mean, so that a forecast can leap
             is_list = name in turn.values and name in turn.ends and name in ends
             has_new_front = is_list and ends[name].first != turn.ends[name].first

@@ -14,7 +14,7 @@ _WHOLE_SHARE = 0.8  # the first batches of a pass are run, and not read ahead
 class Replay:
     def __init__(self) -> None:
         self._elements: dict[int, int] = {}  # by position
-        self._readers: dict[int, int] = {}  # the same: the pass that read it last
+        self._readers: dict[int, int] = {}  # the same: the pass that read it first
         self.is_used = False  # to plan a jump
         self._matches = 0
         self._has_other_orders = False

@@ -195,10 +195,12 @@ class Source(Followed):
         return {at - position: size for at, size in self._elements.items() if 0 <= at - position < count}
 
     def _note_elements(self, position: int, extent: Extent) -> None:
+        is_sample = self._data.is_summed or self._data.held
+        elements = extents.elements(extent) if is_sample or self._data.is_varied else 0
         if self._data.is_varied:
-            self._data.replay.note(self._pass, position, extents.elements(extent))
-        if self._data.is_summed or self._data.held:
-            self._elements[position] = extents.elements(extent)
+            self._data.replay.note(self._pass, position, elements)
+        if is_sample:
+            self._elements[position] = elements
 
     def _find_stops(self, first: int, end: int) -> set[int]:
         raise NotImplementedError

@@ -185,7 +185,7 @@ class Tables:
         is_scalar = type(value) is torch.Tensor and not value.ndim and value.is_cpu and not value.requires_grad
         number = value.item() if is_scalar else value
         if type(unboxed(number)) in (bool, int, float):
-            if isinstance(table, (list, tuple)) or type(table) is dict or is_array_of_numbers(table):
+            if issubclass(type(table), (list, tuple)) or type(table) is dict or is_array_of_numbers(table):
                 number = entries.number(frame, number, index, id(table), functools.partial(_numbers, table))
             if not is_scalar:
                 return number
