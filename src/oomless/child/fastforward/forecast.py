@@ -183,6 +183,16 @@ class Forecast:
         seen = (path.runs[-1].values for some in known.values() for path in some)
         self._idle = {name: value for values in seen for name, value in values.items() if name not in self.live}
 
+    def follow(self, names: set[int]) -> set[int]:
+        """Work these out too, though no test reads them. Return those that change, and neither by chance nor unseen."""
+        known = [path for some in self._known.values() for path in some]
+        unknown = {name for path in known for name, formula in path.formulas.items() if paths.OPAQUE in formula}
+        unknown.update(*(path.runs[-1].draws for path in known))
+        changing = names & set[int]().union(*(path.formulas for path in known))
+        names = {name for name in changing if unknown.isdisjoint(paths.with_sources({name}, known))}
+        self.live = self.live | paths.with_sources(names, known)
+        return names
+
     def left_stale(self, path: Path) -> set[int]:
         """Return the numbers that the path changes, and a jump does not or only by a guess."""
         followed = _followed(path, self.live)

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import copy
-import itertools
 import math
 import sys
 import weakref
@@ -18,8 +17,10 @@ from torch.utils.data import _utils, dataloader
 
 from oomless.child.device import ram
 from oomless.child.fastforward import extents, lengths, sources, workers
+from oomless.child.fastforward.counters import Counters
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.extents import Extent, Maxima
+from oomless.child.fastforward.orders import Order
 from oomless.child.fastforward.rhythms import Rhythms
 from oomless.child.fastforward.sources import Data, Source
 from oomless.child.fastforward.state import Followed, SpareKey, attributes
@@ -118,8 +119,8 @@ class Feed(Source):
         sampler = loader._index_sampler
         most = _MOST_ROWS // plain(getattr(sampler, "batch_size", None) or 1)
         with tape.paused():
-            self._order = list(itertools.islice(batches._sampler_iter, most))
-        super().__init__(rows, len(self._order) if len(self._order) < most else _length(sampler))
+            self._order = Order(batches._sampler_iter, _length(sampler) or rows.total, most)
+        super().__init__(rows, self._order.total)
         self._batches, self._dataset, self._is_batched = batches, loader.dataset, loader._auto_collation
         self._shuffler = _shuffler(sampler)
         self._measured: dict[int, Extent] = {}
@@ -132,18 +133,22 @@ class Feed(Source):
         rows.passes += 1
         rows.rows = _length(loader.dataset)
 
-    def _keys(self, position: int) -> Any:
-        return self._order[position % len(self._order)]
+    def _correct_total(self) -> int:
+        if plain(self.total) != self._order.total:
+            self.total = self._data.total = self._order.total
+        return self._order.total
 
     def _rows(self, position: int) -> list[Any]:
-        return list(self._keys(position)) if self._is_batched else [self._keys(position)]
+        return list(self._order[position]) if self._is_batched else [self._order[position]]
 
     @relay
     def __next__(self) -> Any:
+        self._order.come_to(plain(self.position))
+        self._correct_total()
         if self.position >= self.total:
             raise StopIteration
         position, is_last = plain(self.position), self.position + 1 == self.total  # which may have fewer rows
-        keys = self._keys(position)
+        keys = self._order[position]
         if self._mix[1] and position >= self._mix[0]:
             keys, self._mix = keys if is_last else self._mix[1], (0, [])
         self._batches._sampler_iter = iter([keys if position in self._stops else self._data.in_place_of(keys)])
@@ -151,7 +156,7 @@ class Feed(Source):
         extent, measured = extents.of(batch), self._measured.get(position)
         if measured is not None and position in self._largest and extents.total(extent) < extents.total(measured):
             batch, extent = self._largest.pop(position), measured
-        if position in self._stops and keys is self._keys(position):
+        if position in self._stops and keys is self._order[position]:
             extent = (measured or {}) | extent  # with what was looked up for it
         if position in self._stops or Maxima(self._data.largest).add(position, extent):
             self._note_long_rows(position)
@@ -166,19 +171,20 @@ class Feed(Source):
         with contextlib.suppress(TypeError):  # a key that is a list
             self._data.long_rows = dict.fromkeys([*list(self._data.long_rows)[-512:], *self._rows(position)])
 
-    def _find_stops(self, first: int, end: int) -> set[int]:
-        end = min(end, first + len(self._order))
-        if end > max(first, self._read_until):
-            with self._data.reading():
-                self._read_ahead(max(first, self._read_until), end)
-            self._read_until = end
+    def _find_stops(self, first: int, end: int, counters: Counters) -> set[int]:
+        with self._data.reading():
+            self._order.draw_ahead(end, counters)
+            end = min(end, self._correct_total(), first + len(self._order), *self._order.failing)
+            if end > max(first, self._read_until):
+                self._read_ahead(max(first, self._read_until), end, counters)
+                self._read_until = end
         maxima = self._data.maxima(self._phase, self._beats)
         for position in sorted(at for at in self._measured if first <= at < end):
             maxima.add(position, self._measured[position])
         self._data.rhythms.note(self._beats, is_shuffled=self._shuffler is not None)
         if not maxima.positions and not self._mix[1] and (at := self._place_for_a_mix(first, end)) is not None:
             self._mix = at, self._mixed(at)
-        return maxima.positions | ({max(self._mix[0], first)} if self._mix[1] else set())
+        return maxima.positions | self._order.failing | ({max(self._mix[0], first)} if self._mix[1] else set())
 
     def _sizes(self) -> dict[int, int]:
         unsized = self._measured.keys() - self._sized.keys()
@@ -190,11 +196,11 @@ class Feed(Source):
         sizes, first = self._sizes(), plain(self.position)
         return [sizes.get(position, 0) for position in range(first, first + count)]
 
-    def _read_ahead(self, first: int, end: int) -> None:
+    def _read_ahead(self, first: int, end: int, counters: Counters) -> None:
         rows, likely = self._data, [first + at for at in self._likely(first, end)]
         maxima = Maxima({})
         for position in (at for at in likely if at not in self._measured):
-            self._measure(position, maxima)
+            self._measure(position, maxima, counters)
         if rows.has_shown_all and not rows.is_exact and any(map(rows.is_outgrown_by, self._measured.values())):
             rows.rows_read, rows.has_shown_all = len(self._measured) * len(self._rows(0)), False
         is_known = rows.is_exact or rows.rows_read >= (rows.rows or sources.UNKNOWN_TOTAL)
@@ -209,14 +215,15 @@ class Feed(Source):
                 rows.is_sampled |= not is_known
                 break
             if position not in self._measured:
-                self._measure(position, maxima)
+                self._measure(position, maxima, counters)
             self._note_elements(position, self._measured[position])
         if rows.is_exact:
             rows.rows_read = rows.rows or 0
 
-    def _measure(self, position: int, maxima: Maxima) -> None:
+    def _measure(self, position: int, maxima: Maxima, counters: Counters) -> None:
+        counters.set_for(position)
         try:
-            batch = self._batches._dataset_fetcher.fetch(self._keys(position))
+            batch = self._batches._dataset_fetcher.fetch(self._order[position])
         except Exception:  # a broken row is the script's to meet
             self._measured[position] = _BROKEN
             return
@@ -293,15 +300,17 @@ class Feed(Source):
         return [*extreme, *(key for key in usual if key not in extreme)][: len(usual)]
 
     def longest_positions(self) -> list[int]:
-        stops = [at for at in self._find_stops(0, self.total) if self._measured.get(at, _BROKEN) is not _BROKEN]
+        stops = self._find_stops(0, self.total, Counters({}))
+        stops = {at for at in stops if self._measured.get(at, _BROKEN) is not _BROKEN}
         for position in stops:
             self._data.note_run(self._measured[position], None)
         return sorted(stops) if self._data.is_varied else []
 
     def row_lengths(self) -> RowLengths | None:
-        usual = [key for at in range(0, len(self._order), len(self._order) // 16 + 1) for key in self._rows(at)[:4]]
         sizes = {}
         with self._data.reading():
+            self._order.draw_ahead(plain(self.total), Counters({}))
+            usual = [key for at in range(0, len(self._order), len(self._order) // 16 + 1) for key in self._rows(at)[:4]]
             for key in (*usual, *self._data.long_rows):
                 with contextlib.suppress(Exception):
                     sizes[int(key)] = extents.longest(self._dataset[key])

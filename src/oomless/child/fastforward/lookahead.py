@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from oomless.child.fastforward import beats, extents, products
 from oomless.child.fastforward.beats import Beats
+from oomless.child.fastforward.counters import Counters
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Forecast, Landing, Outlook
 from oomless.child.fastforward.loaders import Feed, loaders
@@ -14,7 +15,9 @@ from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Values
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.sources import Data, Source
+from oomless.child.fastforward.state import Kind, Reading
 from oomless.child.fastforward.traced import plain
+from oomless.child.script import syntax
 
 _FEWEST_BATCHES, _LEAD = 16, 4  # of a pass; by which a jump may land short
 
@@ -32,6 +35,14 @@ def _whole_passes(source: Source, count: int) -> int:
     if count <= left or not source.data.is_varied or total < _FEWEST_BATCHES:
         return count
     return int(passes * total + min(left, _LEAD) if (passes := (count - left - 1) // total) else left)
+
+
+def _may_reach_data(reading: Reading, keys: list[str]) -> bool:
+    """Only the user's code brings a counter and a dataset together."""
+    if reading.place is None or not reading.place.is_a_name:
+        return keys[-1:] == ["cell_contents"] or syntax.is_named(keys[-1:])
+    code = getattr(reading.place.holder, "f_code", None)
+    return syntax.is_named_in_a_function(keys[-1:]) and (code is None or keys[-1] in code.co_cellvars + code.co_freevars)
 
 
 class Lookahead:
@@ -96,6 +107,19 @@ class Lookahead:
             place.notes.beats = {old: kept for old, kept in place.notes.beats.items() if old[0] != taken} | {key: found}
         return replace(found, lags=lags(place.loop, source, round(each)))
 
+    def _counters(self, place: Place, far: Landing, source: Source, taken: int) -> Counters:
+        ours = {id(vars(each)) for each in place.snapshot.followed.values()}
+        readings = {
+            name: reading
+            for name in place.values
+            if (reading := place.snapshot.readings[name]).place and id(reading.place.holder) not in ours
+            if reading.kind is Kind.NUMBER or (reading.kind is Kind.SCALAR and type(reading.value) is int)
+        }
+        counters, start = Counters(readings), place.values[taken] - plain(source.position)
+        if given := {name for name, each in readings.items() if _may_reach_data(each, self._recorder.names.keys(name))}:
+            counters.foresee(given, self._forecast(place), place.values, far.values, lambda v: round(v[taken]) - start)
+        return counters
+
     def bound(self, place: Place, far: Landing, bounds: Values, phase: Hashable) -> bool:
         """Add a bound before each batch that must be run. Return whether the forecast has to be made again."""
         recorder, has_changed = self._recorder, False
@@ -119,7 +143,8 @@ class Lookahead:
             with extents.looking_up(
                 place.snapshot.dictionaries, place.snapshot.tables.values() if place.loop.is_users else ()
             ):
-                skippable = source.skippable(count + 1, (phase, place.arrival), self.trains(place), on_beats)
+                counters = self._counters(place, far, source, taken)
+                skippable = source.skippable(count + 1, (phase, place.arrival), self.trains(place), on_beats, counters)
             if skippable <= count:
                 bounds[taken], has_changed = plain(source.taken) + skippable, True
             if plain(source.total) != place.values[total]:  # reading ahead has found its end

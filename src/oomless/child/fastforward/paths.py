@@ -456,9 +456,10 @@ def live_names(paths: Iterable[Path], quantities: dict[Site, Quantity]) -> set[i
     """Return the variables that some test depends on, now or later."""
     paths = list(paths)
     formulas = [formula for path in paths for formula in (*path.conditions, *path.quantities(quantities).values())]
-    live = set[int]().union(*map(names_in, formulas))
-    while True:
-        more = live.union(*(names_in(f) for path in paths for name, f in path.formulas.items() if name in live))
-        if more == live:
-            return live
-        live = more
+    return with_sources(set[int]().union(*map(names_in, formulas)), paths)
+
+
+def with_sources(names: set[int], paths: list[Path]) -> set[int]:
+    """Return these variables, and all from which they are computed."""
+    more = names.union(*(names_in(f) for path in paths for name, f in path.formulas.items() if name in names))
+    return names if more == names else with_sources(more, paths)

@@ -14,6 +14,7 @@ from oomless.child.fastforward import extents
 from oomless.child.fastforward.beats import Beats, Best, MaximaOnBeats, Scores
 from oomless.child.fastforward.contents import contents
 from oomless.child.fastforward.costs import Costs
+from oomless.child.fastforward.counters import Counters
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.extents import Extent, Maxima
 from oomless.child.fastforward.holding import Held, heaviest_run
@@ -151,13 +152,15 @@ class Source(Followed):
         is_early = trains and self._data.is_varied and self._data.batches_run < _MIXED_BATCHES
         return self.is_probing or is_early or self._data.costs.is_unsure_of(self._pass)
 
-    def skippable(self, count: int, phase: Hashable, trains: bool, beats: Beats) -> int:
+    def skippable(self, count: int, phase: Hashable, trains: bool, beats: Beats, counters: Counters) -> int:
         """Return how many of the next `count` batches can be skipped."""
         position = plain(self.position)
         if self.is_probing:
             return 0
         self._phase, self._beats = (phase, self._data.costs.rises), beats
-        self._stops = self._find_stops(position, end := min(position + count, plain(self.total)))
+        with counters.kept():
+            self._stops = self._find_stops(position, position + count, counters)
+        end = min(position + count, plain(self.total))
         self._run = self._heavier_run(range(position, end))
         self._record = self._next_record(range(position, end)) if trains and self._data.wants_records else None
         self._stops.update(self._run[0][:1], () if self._record is None else [self._record])
@@ -202,7 +205,7 @@ class Source(Followed):
         if is_sample:
             self._elements[position] = elements
 
-    def _find_stops(self, first: int, end: int) -> set[int]:
+    def _find_stops(self, first: int, end: int, counters: Counters) -> set[int]:
         raise NotImplementedError
 
     def _count(self, extent: Extent) -> None:

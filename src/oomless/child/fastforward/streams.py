@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from oomless.child.fastforward import containers, extents
+from oomless.child.fastforward.counters import Counters
 from oomless.child.fastforward.extents import Extent, Maxima
+from oomless.child.fastforward.producers import Producer
 from oomless.child.fastforward.sources import RECORD_BATCHES, UNKNOWN_TOTAL, Data, Source, effort_seconds
 from oomless.child.fastforward.survey import Survey
 from oomless.child.fastforward.traced import Test, plain, tape
@@ -29,7 +31,7 @@ class Stream(Source):
         self.is_foreseen: Callable[[int, Any], bool] = lambda number, item: True  # counted from 1
         self.is_stand_in = False  # the latest item
         self._unforeseen = -1  # the position of one that is not. Reading goes on once that has been run.
-        self._items = items
+        self._producer = Producer(items)
         self._last: collections.deque[tuple[int, tuple[Any, Extent]]] = collections.deque(maxlen=_LAST_ITEMS)
         self._read = 0
         self._kept: dict[int, tuple[Any, Extent]] = {}
@@ -57,12 +59,13 @@ class Stream(Source):
             like, extent = self._of_each_size.get(_size_class(self._elements.get(position, 0)), self._usual)
             item, extent = (copy.copy(like), extent) if self.is_stand_in else self._kept.pop(position)
             tape.tests += self._tests
+            self._producer.hand_out(position)
         elif self._error is not None:
             raise self._error
         else:
             noted = len(tape.tests)
             try:
-                item = next(self._items)
+                item = self._producer.make()
             except StopIteration:
                 has_ended = True
             else:
@@ -76,8 +79,8 @@ class Stream(Source):
         self._count(extent or self.measure(item))
         return item
 
-    def _find_stops(self, first: int, end: int) -> set[int]:
-        maxima = self._data.maxima(self._phase, self._beats)
+    def _find_stops(self, first: int, end: int, counters: Counters) -> set[int]:
+        maxima, end = self._data.maxima(self._phase, self._beats), min(end, plain(self.total))
         self._kept = {at: kept for at, kept in self._kept.items() if at >= first}
         for at, (_, extent) in sorted(self._kept.items()):
             if at < end:
@@ -85,14 +88,15 @@ class Stream(Source):
         self._read = max(self._read, first)
         if self._read < end and self._error is None and self._unforeseen < first:
             with self._data.reading():
-                self._read_ahead(end, maxima)
+                self._read_ahead(end, maxima, counters)
         if self.total == UNKNOWN_TOTAL and self._data.is_sampled and first > _LONGEST_STREAM:
             self.total = self._data.total = first + 2
         stops = maxima.positions | ({self._read} if self._error else set())
         return stops | ({self._unforeseen} if self._unforeseen >= first else set())
 
-    def _read_ahead(self, end: int, maxima: Maxima) -> None:
-        deadline, survey, first = effort_seconds() + self._data.budget_seconds, Survey(self._items), self._read
+    def _read_ahead(self, end: int, maxima: Maxima, counters: Counters) -> None:
+        deadline, survey, first = effort_seconds() + self._data.budget_seconds, Survey(self._producer.items), self._read
+        self._producer.resume()
         while self._read < end and self._unforeseen < first:
             if (late_seconds := effort_seconds() - deadline) > 0 and self._last:
                 self._data.is_sampled = True
@@ -102,7 +106,7 @@ class Stream(Source):
                 share = max(1 / _SURVEY_SAMPLES, late_seconds / _SURVEY_SECONDS - (self._read - first) / (end - first))
                 self._read += survey.pass_over(min(int((end - first) * share), end - self._read - _LAST_ITEMS))
             try:
-                item = next(self._items)
+                item = self._producer.make_ahead(self._read, counters)
             except StopIteration:
                 self.total = self._data.total = self._read
                 break
@@ -162,8 +166,8 @@ class Stored(Stream):
         self._are_known = bool(holders) and holders == data.holders and 2 * data.taken > self.total
         data.holders = holders
 
-    def _find_stops(self, first: int, end: int) -> set[int]:
-        stops = super()._find_stops(first, end)
+    def _find_stops(self, first: int, end: int, counters: Counters) -> set[int]:
+        stops = super()._find_stops(first, end, Counters({}))
         self._data.largest_items.update(*(_ids(self._kept[at][0]) for at in stops & self._kept.keys()))
         return stops
 
