@@ -26,6 +26,7 @@ class Counters:
             if reading.kind is Kind.NUMBER and reading.place and type(reading.place.holder) is not types.FrameType
         }
         self._given: list[int] = []  # those that data may depend on
+        self.are_used = False  # for certain, so that no batch can stand for another
         self._heads: Iterator[tuple[int, Values]] = iter(())  # each with the position of the next batch
         self._end: tuple[int, Values] = 0, {}
         self._positions: list[int] = []
@@ -36,13 +37,14 @@ class Counters:
     def foresee(
         self, given: set[int], forecast: Forecast, start: Values, end: Values, position: Callable[[Values], int]
     ) -> None:
-        self._given = list(forecast.follow(given))
+        self._given = list(given)
+        forecast.follow(given)
         self._heads = ((position(each), each) for each in itertools.chain([start], forecast.turns(start)))
         self._end = position(end), {name: end[name] for name in self._given if end[name] != start[name]}
 
     def are_due_at(self, position: int) -> bool:
         self._first = position if self._first is None else self._first
-        if is_due := position >= self._next_look:
+        if is_due := self.are_used or position >= self._next_look:
             self._next_look = position + 1 + (position - self._first) // _LOOKS
         return is_due
 

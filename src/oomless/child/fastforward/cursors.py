@@ -94,6 +94,7 @@ class Cursor(Followed):
                 holders = {id(each) for each in gc.get_referents(*bottom) if isinstance(each, (list, dict))}
                 self._stream = Stored(_data[site], items, self._total, holders)
             self._stream.begin_at(position)
+            self._stream.can_be_left = True
             self._stream.measure = _Measure(self._lines, self._stream.data)
             self._stream.is_foreseen = functools.partial(_is_foreseen, self._lines)
 
@@ -131,6 +132,8 @@ class Cursor(Followed):
     @relay
     def __next__(self) -> Any:
         before = loaders.fetches, turn.uses
+        if self._stream is not None and self._stream.data.is_unforeseeable and not self._stream.is_ahead:
+            self._stream = None
         try:
             if self._stream is None:
                 item = next(self.items)

@@ -119,6 +119,9 @@ class Expressions:
         operands = [scalars.number(each, each) for each in operands]
         if form.startswith("{}.") and type(operands[0]) is Moment and is_live(vars(operands[0]).get("reading")):
             operands[0] = self._derive(frame, *operands[0].original())
+        if tape.operands is not None:
+            lengths = (scalars.traced_length(each, 0) for each in operands if id(each) in tables.growing)
+            tape.operands += [each.formula for each in (*operands, *lengths) if is_live(each)]
         contents.note(form, value, operands)
         thresholds.note(traced.site_of(frame), form, operands)
         stores.note(traced.site_of(frame), form, value, operands)

@@ -177,21 +177,22 @@ class Forecast:
         self._vector: set[int] = set()  # the variables that a leap follows
         self._log: dict[Path, list[Any]] | None = None  # rows of `Steps`, single ones and tables
         self._counter = blocks  # the variable that it has
-        self.live = paths.live_names((path for some in known.values() for path in some), quantities)
+        self._paths = [path for some in known.values() for path in some]
+        self.live = paths.live_names(self._paths, quantities)
 
         # Those of inner frames may be missing at the start. If no test reads them, their last values will do.
-        seen = (path.runs[-1].values for some in known.values() for path in some)
+        seen = (path.runs[-1].values for path in self._paths)
         self._idle = {name: value for values in seen for name, value in values.items() if name not in self.live}
 
-    def follow(self, names: set[int]) -> set[int]:
-        """Work these out too, though no test reads them. Return those that change, and neither by chance nor unseen."""
-        known = [path for some in self._known.values() for path in some]
-        unknown = {name for path in known for name, formula in path.formulas.items() if paths.OPAQUE in formula}
-        unknown.update(*(path.runs[-1].draws for path in known))
-        changing = names & set[int]().union(*(path.formulas for path in known))
-        names = {name for name in changing if unknown.isdisjoint(paths.with_sources({name}, known))}
-        self.live = self.live | paths.with_sources(names, known)
-        return names
+    def follow(self, names: set[int]) -> None:
+        """Work these out too, though no test reads them."""
+        self.live = self.live | paths.with_sources(names, self._paths)
+
+    def follow_rates(self, names: set[int]) -> None:
+        """Those behind these that no real step makes anew, as a learning rate that each multiplies by a factor."""
+        for name, path in itertools.product(paths.with_sources(names, self._paths), self._paths):
+            if name in paths.names_in(path.formulas.get(name, "")) and name not in _followed(path, self.live):
+                self.follow({name})
 
     def left_stale(self, path: Path) -> set[int]:
         """Return the numbers that the path changes, and a jump does not or only by a guess."""

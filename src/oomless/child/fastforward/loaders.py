@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import itertools
 import math
 import sys
 import weakref
@@ -152,7 +153,8 @@ class Feed(Source):
         if self._mix[1] and position >= self._mix[0]:
             keys, self._mix = keys if is_last else self._mix[1], (0, [])
         self._batches._sampler_iter = iter([keys if position in self._stops else self._data.in_place_of(keys)])
-        batch = next(self._batches)
+        with self._data.making():
+            batch = next(self._batches)
         extent, measured = extents.of(batch), self._measured.get(position)
         if measured is not None and position in self._largest and extents.total(extent) < extents.total(measured):
             batch, extent = self._largest.pop(position), measured

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from oomless.child.fastforward import beats, extents, products
+from oomless.child.fastforward import beats, extents, paths, products
 from oomless.child.fastforward.beats import Beats
 from oomless.child.fastforward.counters import Counters
 from oomless.child.fastforward.draws import draws
@@ -38,11 +38,10 @@ def _whole_passes(source: Source, count: int) -> int:
 
 
 def _may_reach_data(reading: Reading, keys: list[str]) -> bool:
-    """Only the user's code brings a counter and a dataset together."""
+    """A library's dataset may read an attribute that the user's code sets, and a rare branch of theirs a global."""
     if reading.place is None or not reading.place.is_a_name:
-        return keys[-1:] == ["cell_contents"] or syntax.is_named(keys[-1:])
-    code = getattr(reading.place.holder, "f_code", None)
-    return syntax.is_named_in_a_function(keys[-1:]) and (code is None or keys[-1] in code.co_cellvars + code.co_freevars)
+        return syntax.is_named(keys[-1:])
+    return type(reading.place.holder) is dict and syntax.is_named_in_a_function(keys[-1:])
 
 
 class Lookahead:
@@ -108,15 +107,21 @@ class Lookahead:
         return replace(found, lags=lags(place.loop, source, round(each)))
 
     def _counters(self, place: Place, far: Landing, source: Source, taken: int) -> Counters:
-        ours = {id(vars(each)) for each in place.snapshot.followed.values()}
+        names, ours = self._recorder.names, {id(vars(each)) for each in place.snapshot.followed.values()}
         readings = {
             name: reading
             for name in place.values
             if (reading := place.snapshot.readings[name]).place and id(reading.place.holder) not in ours
             if reading.kind is Kind.NUMBER or (reading.kind is Kind.SCALAR and type(reading.value) is int)
         }
-        counters, start = Counters(readings), place.values[taken] - plain(source.position)
-        if given := {name for name, each in readings.items() if _may_reach_data(each, self._recorder.names.keys(name))}:
+        counters, start, known = Counters(readings), place.values[taken] - plain(source.position), list(far.runs)
+        changing = set[int]().union(*(run.changes for path in known for run in path.runs))
+        used = source.data.variables & changing
+        given = {n for n in changing & readings.keys() if n in used or _may_reach_data(readings[n], names.keys(n))}
+        unknown = paths.unforeseeable(given, known)
+        source.data.is_unforeseeable |= not used.isdisjoint(unknown | self._recorder.growing)
+        counters.are_used = bool(used & (given := given - unknown))
+        if given:
             counters.foresee(given, self._forecast(place), place.values, far.values, lambda v: round(v[taken]) - start)
         return counters
 

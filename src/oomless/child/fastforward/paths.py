@@ -9,7 +9,7 @@ import itertools
 import math
 import re
 import statistics
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -452,11 +452,19 @@ class Path:
         return any((test.site, not test.answer) in own and (test.site, test.answer) not in own for test in tests)
 
 
-def live_names(paths: Iterable[Path], quantities: dict[Site, Quantity]) -> set[int]:
+def live_names(paths: list[Path], quantities: dict[Site, Quantity]) -> set[int]:
     """Return the variables that some test depends on, now or later."""
-    paths = list(paths)
     formulas = [formula for path in paths for formula in (*path.conditions, *path.quantities(quantities).values())]
     return with_sources(set[int]().union(*map(names_in, formulas)), paths)
+
+
+def unforeseeable(names: set[int], paths: list[Path]) -> set[int]:
+    """Return those that go by chance, or by no rule that a forecast has."""
+    unknown = set[int]().union(*(path.runs[-1].draws for path in paths))
+    for formulas, run in ((path.formulas, run) for path in paths for run in path.runs):
+        unknown.update(name for name in run.changes if OPAQUE in formulas.get(name, OPAQUE))
+        unknown.update(name for name, change in run.changes.items() if run.draws and change.formula is None)
+    return {name for name in names if not unknown.isdisjoint(with_sources({name}, paths))}
 
 
 def with_sources(names: set[int], paths: list[Path]) -> set[int]:

@@ -77,7 +77,9 @@ class Planner:
                 ]
                 known[at].sort(key=lambda path: (path.is_disused, -len(path.runs[-1].tests)))
                 pending += [path.target for path in known[at] if path.depth > place.depth]
-        return Forecast(known, recorder.repertoire.quantities, head, place.arrival, recorder.meters["blocks"])
+        forecast = Forecast(known, recorder.repertoire.quantities, head, place.arrival, recorder.meters["blocks"])
+        forecast.follow_rates(set[int]().union(*(source.data.variables for source in place.sources.values())))
+        return forecast
 
     def plan(self, place: Place, most_skimmed: int = 0) -> Landing | None:
         """Steps that are to be skimmed show their data themselves."""

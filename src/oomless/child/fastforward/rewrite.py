@@ -65,6 +65,11 @@ def _summed(items: ast.expr) -> ast.expr | None:
     return copy.deepcopy(items) if syntax.is_place(items) else None
 
 
+def _yields_by_number(loop: ast.For) -> bool:
+    is_counted = isinstance(loop.target, ast.Name) and syntax.called_name(loop.iter) == "range"
+    return is_counted and any(isinstance(node, ast.Yield) for node in ast.walk(loop))
+
+
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, filename: str, original: ast.Module) -> None:
         self._filename, self._masks = filename, selections.masks(original)
@@ -110,6 +115,9 @@ class _Rewriter(ast.NodeTransformer):
                 test.values = [through("term", each, node.lineno, at, at=each) for at, each in enumerate(test.values)]
         self.generic_visit(node)
         self._depth -= is_steered
+        if isinstance(node, ast.For) and not is_steered and not self._imports_numba and _yields_by_number(node):
+            counter = self._watched(ast.copy_location(ast.Name(ast.unparse(node.target), ast.Load()), node.target))
+            node.body.insert(0, ast.copy_location(ast.Assign([node.target], counter), node))
         return _skimmable(node) if is_steered and self._depth < _DEEPEST_SKIMMED and not self._imports_numba else node
 
     visit_For = visit_While = _visit_loop

@@ -174,7 +174,8 @@ class Skim:
         snapshot = recorder.snapshot(self._running, frames_from(frame))
         now, blocks = recorder.values(snapshot), recorder.meters["blocks"]
         untouched = (name for name in now if now[name] == self._start.get(name) or name in recorder.meters.values())
-        values = now | {name: self._values[name] for name in untouched if name in self._values}
+        moved = dict(self._values.items() - self._place.values.items())  # and not the size of the head's last batch
+        values = now | {name: moved[name] for name in untouched if name in moved}
         kept = self._values[blocks] - self._place.values[blocks] - max(now[blocks] - self._start[blocks], 0)
         values[blocks] = now[blocks] + max(kept, 0)
         landing = Landing(self.cuts, values, self._elements / self.cuts)

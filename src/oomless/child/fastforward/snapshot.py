@@ -123,7 +123,12 @@ class Snapshot:
         self.followed[name] = value
         if (items := id(vars(value).get("items"))) != id(None):  # the iterator that it stands in for
             self._stand_ins.pop(items, None)
-            self._seen.update(() if "items" in dict(value.followed()) else [items])
+            if "items" not in dict(value.followed()):  # it is read ahead, so a jump must not move what it takes from
+                self._seen.add(items)
+                own = attributes(vars(value)["items"])
+                self._take(
+                    self._names.of(name, ("own",)), own, [e for e in own.items() if type(e[1]) in _NUMBERS], depth
+                )
         self._take(name, vars(value), value.followed(), depth)
 
     def _object(self, name: int, value: Any, place: Place | None, depth: int) -> None:

@@ -18,9 +18,10 @@ from oomless.child.fastforward.counters import Counters
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.extents import Extent, Maxima
 from oomless.child.fastforward.holding import Held, heaviest_run
+from oomless.child.fastforward.paths import names_in
 from oomless.child.fastforward.replays import Replay
 from oomless.child.fastforward.state import Followed
-from oomless.child.fastforward.traced import plain, tape
+from oomless.child.fastforward.traced import Test, plain, tape
 from oomless.child.tracking.tracker import allocator
 
 UNKNOWN_TOTAL = 1 << 60
@@ -29,6 +30,7 @@ LEAST_READING_SECONDS = 0.05
 _MIXED_BATCHES = 12  # of unequal size are run in their own order, which is what fragments the allocator's cache
 RECORD_BATCHES = 8  # that are larger than all before them are run too: each leaves segments of its own behind
 _RECENT_BATCHES = 64
+_RESTLESS_FORMULAS = 3
 _BY_ROWS = (0, "full", "padded", "square", "text", "together", extents.WITHIN)  # sizes that go with the number of rows
 
 
@@ -60,10 +62,13 @@ class Data:
         self.records_left = RECORD_BATCHES
         self.is_of_settings = False  # each item has a loop of its own
         self.seconds_left = READING_SECONDS
+        self.variables: set[int] = set()  # that the user's code has used to make a batch
+        self.is_unforeseeable = False  # one of those goes by chance, or is a container that grows
         self.latest: Extent = {}
         self.largest: Extent = {}
         self.holders: set[int] = set()  # the ids of the lists that stored it in the latest pass
         self.largest_items: set[int] = set()  # the ids of those that they hold
+        self._formulas: dict[Hashable, set[str]] = collections.defaultdict(set)  # of tests in making a batch, by site
         self._run: dict[Hashable, Extent] = {}  # the largest that were run, in each phase of the run
 
     def note(self, extent: Extent) -> None:
@@ -91,6 +96,23 @@ class Data:
     def maxima(self, phase: Hashable, beats: Beats) -> Maxima:
         floor = self._run.setdefault(phase, dict(self.latest))
         return MaximaOnBeats(floor, contents.matter, Best(beats))
+
+    @contextlib.contextmanager
+    def making(self) -> Iterator[None]:
+        """A batch, in the step that takes it."""
+        outer, tape.operands, noted = tape.operands, (operands := list[str]()), len(tape.tests)
+        try:
+            yield
+        finally:
+            tape.operands = outer
+            self.variables.update(*map(names_in, operands))
+            tape.tests[noted:] = [test for test in tape.tests[noted:] if not self._goes_by_the_row(test)]
+
+    def _goes_by_the_row(self, test: Test) -> bool:
+        """As in `min(len(row), self.length)`. No forecast knows its answer, and reading ahead sees what comes of it."""
+        formulas = self._formulas[test.site]
+        formulas.update([test.formula] if len(formulas) < _RESTLESS_FORMULAS else ())
+        return len(formulas) == _RESTLESS_FORMULAS
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:

@@ -19,6 +19,10 @@ from oomless.runtime.hooks.patching import relay
 _SURVEY_SECONDS, _SURVEY_SAMPLES = 1.0, 200
 _LAST_ITEMS = 4  # of those that are read ahead, which are kept
 _SAMPLED_OF_KNOWN = 64  # one in so many
+_MOST_KEPT_ELEMENTS, _LEAST_ELEMENTS = (
+    1 << 24,
+    512,
+)  # of items that counters have shaped, and for which no other can stand
 _LONGEST_STREAM = 2_000_000  # batches, after which one whose end was not found is taken to end
 
 
@@ -30,10 +34,12 @@ class Stream(Source):
         self.measure: Callable[[Any], Extent] = extents.of
         self.is_foreseen: Callable[[int, Any], bool] = lambda number, item: True  # counted from 1
         self.is_stand_in = False  # the latest item
+        self.can_be_left = False  # to the steps, whose state it then is a part of
         self._unforeseen = -1  # the position of one that is not. Reading goes on once that has been run.
         self._producer = Producer(items)
         self._last: collections.deque[tuple[int, tuple[Any, Extent]]] = collections.deque(maxlen=_LAST_ITEMS)
         self._read = 0
+        self._room = 0  # for the elements of items that are all kept
         self._kept: dict[int, tuple[Any, Extent]] = {}
         self._records: dict[int, int] = {}  # the elements of those that are larger than all before, by position
         self._usual: tuple[Any, Extent] = None, {}
@@ -43,6 +49,10 @@ class Stream(Source):
 
     def followed(self) -> list[tuple[str, Any]]:
         return [("position", self.position), ("total", self.total), ("taken", self.taken)]
+
+    @property
+    def is_ahead(self) -> bool:
+        return bool(plain(self.position) < self._read)
 
     def begin_at(self, position: int) -> None:
         self.position = self._read = position
@@ -65,7 +75,8 @@ class Stream(Source):
         else:
             noted = len(tape.tests)
             try:
-                item = self._producer.make()
+                with self._data.making():
+                    item = self._producer.make()
             except StopIteration:
                 has_ended = True
             else:
@@ -86,6 +97,8 @@ class Stream(Source):
             if at < end:
                 maxima.add(at, extent)
         self._read = max(self._read, first)
+        if self._data.is_unforeseeable and self.can_be_left:
+            return {first}
         if self._read < end and self._error is None and self._unforeseen < first:
             with self._data.reading():
                 self._read_ahead(end, maxima, counters)
@@ -97,6 +110,7 @@ class Stream(Source):
     def _read_ahead(self, end: int, maxima: Maxima, counters: Counters) -> None:
         deadline, survey, first = effort_seconds() + self._data.budget_seconds, Survey(self._producer.items), self._read
         self._producer.resume()
+        self._room = _MOST_KEPT_ELEMENTS * counters.are_used
         while self._read < end and self._unforeseen < first:
             if (late_seconds := effort_seconds() - deadline) > 0 and self._last:
                 self._data.is_sampled = True
@@ -153,7 +167,14 @@ class Stream(Source):
         if size >= 0 and size not in self._of_each_size and not containers.card_bytes(item):
             self._of_each_size[size] = copy.copy(item), extent
         self._last.append((self._read, (item, extent)))
-        if maxima.add(self._read, extent) or self._read in self._records:
+        is_a_stop = maxima.add(self._read, extent) or self._read in self._records
+        if self._room > 0 and not is_late and not containers.card_bytes(item):
+            self._kept[self._read], self._room = (
+                (item, extent),
+                self._room - max(extents.elements(extent), _LEAST_ELEMENTS),
+            )
+            self._unforeseen = self._unforeseen if self._room > 0 else self._read
+        elif is_a_stop:
             stops = maxima.positions | self._records.keys()
             self._kept = {at: kept for at, kept in self._kept.items() if at in stops} | {self._read: (item, extent)}
 

@@ -101,6 +101,7 @@ class Tape:
         self.tests: list[Test] = []
         self.modules: set[object] = set()  # the names of those that traced numbers have ever reached
         self.steps: list[tuple[Site, Any]] = []  # quotients, remainders and what the user's code made of them
+        self.operands: list[str] | None = None  # the formulas of those that the user's code uses, while that is noted
 
     @property
     def has_begun(self) -> bool:
