@@ -164,3 +164,87 @@ def test_samplers_error_comes_in_its_own_step(project):
     """
     assert project.rehearse(SETUP, script).verdict == "out_of_memory"
     assert project.rehearse(SETUP, script.replace("999", "1001")).verdict == "error"
+
+
+# Only the second of three stages is too long.
+STAGES = """
+    rows = [ones(16)] * 1000
+    class Stage:
+        epoch, name = 0, "short"
+"""
+WHAT_DATA_SETS = {
+    "a number": """
+        def batches():
+            global length
+            for length in (16, TOO_LONG, 32):
+                yield from rows
+        for tokens in batches():
+            step(length)
+    """,
+    "a name": """
+        def batches():
+            for Stage.name in ("short", "long", "short"):
+                yield from rows
+        for tokens in batches():
+            step(TOO_LONG if Stage.name == "long" else tokens)
+    """,
+    "a flag for one item": """
+        def batches(stage):
+            for at, row in enumerate(rows * 3):
+                stage.is_last = at == 1999
+                yield row
+        for tokens in batches(stage := Stage()):
+            step(TOO_LONG if stage.is_last else tokens)
+    """,
+    "the epoch of a stream": """
+        class Endless(Stage, torch.utils.data.IterableDataset):
+            epoch = 0
+            def __iter__(self):
+                while True:
+                    yield from rows
+                    self.epoch += 1
+        for tokens in DataLoader(data := Endless(), None):
+            step(TOO_LONG if data.epoch == 30 else tokens)
+            if data.epoch == 32:
+                break
+    """,
+    "the epoch of an iterable": """
+        def endless(stage):
+            while True:
+                yield from rows
+                stage.epoch += 1
+        for tokens in endless(stage := Stage()):
+            step(TOO_LONG if stage.epoch == 300 else tokens)
+            if stage.epoch == 302:
+                break
+    """,
+    "a shard on the card": """
+        def batches():
+            for size in (1, 700, 2):
+                shard = torch.empty(size << 20, dtype=torch.uint8, device="cuda")
+                yield from rows
+                del shard
+        for tokens in batches():
+            step(30_000 * TOO_LONG // 200_000)
+    """,
+}
+
+
+@pytest.mark.parametrize("kind", WHAT_DATA_SETS)
+@pytest.mark.parametrize(("length", "verdict"), [(200_000, "out_of_memory"), (2000, "fits")])
+def test_steps_see_what_their_own_batch_has_set(project, kind, length, verdict):
+    outcome = project.rehearse(SETUP, f"TOO_LONG = {length}\n", STAGES, WHAT_DATA_SETS[kind])
+    assert outcome.verdict == verdict
+    assert outcome.report["steps_run"] < 300
+
+
+def test_step_may_take_from_the_iterator_of_its_own_loop(project):
+    script = """
+        batches = (ones(TOO_LONG if at == 3950 else 16) for at in range(4000))
+        for number, tokens in enumerate(batches):
+            step(tokens)
+            if number % 100 == 99:
+                step(next(batches))
+    """
+    assert project.rehearse(SETUP, script).verdict == "out_of_memory"
+    project.rehearse(SETUP, script.replace("TOO_LONG", "2000")).fits()

@@ -3,14 +3,13 @@
 import bisect
 import contextlib
 import itertools
-import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from typing import Any
 
 from oomless.child.fastforward.forecast import Forecast
 from oomless.child.fastforward.moving import move
 from oomless.child.fastforward.paths import Values
-from oomless.child.fastforward.state import Kind, Reading
+from oomless.child.fastforward.state import Place, Reading
 from oomless.child.fastforward.traced import plain
 
 _MOST_TURNS = 1 << 15  # that are foreseen one by one. From there, counters go evenly to where the jump may end.
@@ -18,13 +17,17 @@ _LOOKS = 256  # of items that are made in order, so many get their own values, a
 
 
 class Counters:
-    def __init__(self, readings: dict[int, Reading]) -> None:
-        self._readings = readings
-        self.places = {
-            name: reading.place
-            for name, reading in readings.items()
-            if reading.kind is Kind.NUMBER and reading.place and type(reading.place.holder) is not types.FrameType
-        }
+    def __init__(
+        self,
+        *,
+        readings: Mapping[int, Reading] = {},
+        places: Mapping[int, Place] = {},
+        usual: Set[int] = frozenset(),
+        tested: Set[int] = frozenset(),
+    ) -> None:
+        """`places` are all that making a batch may set, and `usual` those that the latest step has changed."""
+        self._readings, self.places, self.usual, self.tested = readings, places, usual, tested
+        self.looks_always = False
         self._given: list[int] = []  # those that data may depend on
         self.are_used = False  # for certain, so that no batch can stand for another
         self._heads: Iterator[tuple[int, Values]] = iter(())  # each with the position of the next batch
@@ -44,7 +47,7 @@ class Counters:
 
     def are_due_at(self, position: int) -> bool:
         self._first = position if self._first is None else self._first
-        if is_due := self.are_used or position >= self._next_look:
+        if is_due := self.looks_always or self.are_used or position >= self._next_look:
             self._next_look = position + 1 + (position - self._first) // _LOOKS
         return is_due
 
@@ -74,5 +77,5 @@ class Counters:
         try:
             yield
         finally:
-            for reading in self._readings.values():
-                move(reading, plain(reading.value))
+            for name in self._given if self._values else ():
+                move(self._readings[name], plain(self._readings[name].value))

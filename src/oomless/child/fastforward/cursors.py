@@ -8,6 +8,7 @@ import math
 import operator
 import sys
 import types
+import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -45,6 +46,7 @@ class Turn:
 turn = Turn()
 _strides: dict[Hashable, Any] = {}  # by a loop's site and a number's place in its items
 _data: dict[Hashable, Data] = collections.defaultdict(lambda: Data("a stream"))  # by the site
+_streams = weakref.WeakValueDictionary[int, Stream]()  # by the id of each iterator that they take from
 
 
 def _wrapped(iterator: Any) -> list[Any]:
@@ -83,6 +85,7 @@ class Cursor(Followed):
         self._lines: dict[Place, Line] = {}
         self._schedules = {path: (table, index - position - 1) for path, table, index in schedules.of(items)}
         self._stream: Stream | None = None
+        self._is_left = False
         bottom = leaves(items)
         counts = all(type(leaf) in (state.COUNTDOWNS[0], itertools.count, itertools.repeat) for leaf in bottom)
         has_loader = any(type(leaf) in (Batches, Cursor) for leaf in bottom)
@@ -95,6 +98,10 @@ class Cursor(Followed):
                 self._stream = Stored(_data[site], items, self._total, holders)
             self._stream.begin_at(position)
             self._stream.can_be_left = True
+            for leaf in bottom:
+                other = _streams.setdefault(id(leaf), self._stream)  # neither can read ahead what the other takes
+                other.data.is_unforeseeable |= other is not self._stream
+                self._stream.data.is_unforeseeable |= other is not self._stream
             self._stream.measure = _Measure(self._lines, self._stream.data)
             self._stream.is_foreseen = functools.partial(_is_foreseen, self._lines)
 
@@ -106,6 +113,11 @@ class Cursor(Followed):
     def is_idle(self) -> bool:
         """The script has let go of its iterator."""
         return sys.getrefcount(self.items) <= (2 if self._stream is None else 3)
+
+    @property
+    def is_left_to_the_steps(self) -> bool:
+        """It has data, which cannot be read ahead."""
+        return self._is_left
 
     @property
     def total(self) -> int | None:
@@ -133,7 +145,7 @@ class Cursor(Followed):
     def __next__(self) -> Any:
         before = loaders.fetches, turn.uses
         if self._stream is not None and self._stream.data.is_unforeseeable and not self._stream.is_ahead:
-            self._stream = None
+            self._stream, self._is_left = None, True
         try:
             if self._stream is None:
                 item = next(self.items)

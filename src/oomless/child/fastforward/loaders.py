@@ -120,7 +120,7 @@ class Feed(Source):
         sampler = loader._index_sampler
         most = _MOST_ROWS // plain(getattr(sampler, "batch_size", None) or 1)
         with tape.paused():
-            self._order = Order(batches._sampler_iter, _length(sampler) or rows.total, most)
+            self._order = Order(batches._sampler_iter, rows, _length(sampler), most)
         super().__init__(rows, self._order.total)
         self._batches, self._dataset, self._is_batched = batches, loader.dataset, loader._auto_collation
         self._shuffler = _shuffler(sampler)
@@ -186,7 +186,8 @@ class Feed(Source):
         self._data.rhythms.note(self._beats, is_shuffled=self._shuffler is not None)
         if not maxima.positions and not self._mix[1] and (at := self._place_for_a_mix(first, end)) is not None:
             self._mix = at, self._mixed(at)
-        return maxima.positions | self._order.failing | ({max(self._mix[0], first)} if self._mix[1] else set())
+        stops = maxima.positions | self._order.failing | {at for at in self._order.events if at >= first}
+        return stops | ({max(self._mix[0], first)} if self._mix[1] else set())
 
     def _sizes(self) -> dict[int, int]:
         unsized = self._measured.keys() - self._sized.keys()
@@ -302,7 +303,7 @@ class Feed(Source):
         return [*extreme, *(key for key in usual if key not in extreme)][: len(usual)]
 
     def longest_positions(self) -> list[int]:
-        stops = self._find_stops(0, self.total, Counters({}))
+        stops = self._find_stops(0, self.total, Counters())
         stops = {at for at in stops if self._measured.get(at, _BROKEN) is not _BROKEN}
         for position in stops:
             self._data.note_run(self._measured[position], None)
@@ -311,7 +312,7 @@ class Feed(Source):
     def row_lengths(self) -> RowLengths | None:
         sizes = {}
         with self._data.reading():
-            self._order.draw_ahead(plain(self.total), Counters({}))
+            self._order.draw_ahead(plain(self.total), Counters())
             usual = [key for at in range(0, len(self._order), len(self._order) // 16 + 1) for key in self._rows(at)[:4]]
             for key in (*usual, *self._data.long_rows):
                 with contextlib.suppress(Exception):

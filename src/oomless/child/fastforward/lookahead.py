@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from types import FrameType
 
 from oomless.child.fastforward import beats, extents, paths, products
 from oomless.child.fastforward.beats import Beats
@@ -114,7 +115,14 @@ class Lookahead:
             if (reading := place.snapshot.readings[name]).place and id(reading.place.holder) not in ours
             if reading.kind is Kind.NUMBER or (reading.kind is Kind.SCALAR and type(reading.value) is int)
         }
-        counters, start, known = Counters(readings), place.values[taken] - plain(source.position), list(far.runs)
+        start, known, forecast = place.values[taken] - plain(source.position), list(far.runs), self._forecast(place)
+        places = {name: each.place for name, each in readings.items() if each.place and each.kind is Kind.NUMBER}
+        places = {
+            name: each
+            for name, each in (places | place.snapshot.settings).items()
+            if id(each.holder) not in ours and type(each.holder) is not FrameType
+        }
+        counters = Counters(readings=readings, places=places, usual=place.arrival.formulas.keys(), tested=forecast.live)
         changing = set[int]().union(*(run.changes for path in known for run in path.runs))
         used = source.data.variables & changing
         given = {n for n in changing & readings.keys() if n in used or _may_reach_data(readings[n], names.keys(n))}
@@ -122,7 +130,7 @@ class Lookahead:
         source.data.is_unforeseeable |= not used.isdisjoint(unknown | self._recorder.growing)
         counters.are_used = bool(used & (given := given - unknown))
         if given:
-            counters.foresee(given, self._forecast(place), place.values, far.values, lambda v: round(v[taken]) - start)
+            counters.foresee(given, forecast, place.values, far.values, lambda v: round(v[taken]) - start)
         return counters
 
     def bound(self, place: Place, far: Landing, bounds: Values, phase: Hashable) -> bool:

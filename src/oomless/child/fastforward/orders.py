@@ -7,19 +7,19 @@ from typing import Any
 
 from oomless.child.fastforward.counters import Counters
 from oomless.child.fastforward.producers import Producer
-from oomless.child.fastforward.sources import UNKNOWN_TOTAL
+from oomless.child.fastforward.sources import UNKNOWN_TOTAL, Data
 from oomless.child.fastforward.state import COUNTDOWNS
 from oomless.child.fastforward.traced import tape
 from oomless.runtime.hooks.patching import relay
 
 
 class Order:
-    def __init__(self, keys: Iterator[Any], length: int, most: int) -> None:
+    def __init__(self, keys: Iterator[Any], data: Data, length: int | None, most: int) -> None:
         """`length` may be a guess. Positions from `most` on repeat the first keys."""
-        self.total = operator.length_hint(keys) if type(keys) in COUNTDOWNS else length
-        self.most = most
+        self.total = operator.length_hint(keys) if type(keys) in COUNTDOWNS else length or data.total
+        self._most = most
         self._keys: list[Any] = []
-        self._producer = Producer(keys)
+        self._producer = Producer(keys, data.events, self.total)
         self._has_ended = False
         self._error: Exception | None = None  # that drawing ahead met, and that the script will
 
@@ -34,6 +34,10 @@ class Order:
     def failing(self) -> set[int]:
         return {len(self)} if self._error else set()
 
+    @property
+    def events(self) -> set[int]:
+        return self._producer.events
+
     @relay
     def come_to(self, position: int) -> None:
         """In the step that takes this batch, if there is one."""
@@ -42,21 +46,21 @@ class Order:
         elif self._error is not None:
             raise self._error
         else:
-            self._producer.resume()
             with tape.paused():
-                self._draw(self._producer.items, position + 1)
+                self._draw(map(Producer.make, itertools.repeat(self._producer)), position + 1)
 
     def draw_ahead(self, end: int, counters: Counters) -> None:
         if self._error is None and len(self) < end:
-            self._producer.resume()
+            keys = map(self._producer.make_ahead, itertools.count(len(self)), itertools.repeat(counters))
             try:
-                self._draw(map(self._producer.make_ahead, itertools.count(len(self)), itertools.repeat(counters)), end)
+                with self._producer.ahead():
+                    self._draw(keys, end)
             except Exception as error:
                 self._error = error
 
     @relay
     def _draw(self, keys: Iterator[Any], end: int) -> None:
         if not self._has_ended:
-            self._keys.extend(itertools.islice(keys, max(min(end, self.most) - len(self), 0)))
-            self._has_ended = len(self) < min(end, self.most)
+            self._keys.extend(itertools.islice(keys, max(min(end, self._most) - len(self), 0)))
+            self._has_ended = len(self) < min(end, self._most)
         self.total = len(self) if self._has_ended else self.total if len(self) <= self.total else UNKNOWN_TOTAL

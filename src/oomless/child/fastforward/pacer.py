@@ -32,6 +32,7 @@ from oomless.child.fastforward.parts import parts
 from oomless.child.fastforward.paths import Path, is_opaque
 from oomless.child.fastforward.phases import Phases
 from oomless.child.fastforward.planning import Planner
+from oomless.child.fastforward.producers import EVENT
 from oomless.child.fastforward.pulls import pulls
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.rises import rises
@@ -190,7 +191,9 @@ class Pacer:
             ".".join(self._recorder.names.keys(name)) for name in changes if arrival and name not in arrival.formulas
         ]
         what = f" No rule was found for `{'`, `'.join(list(filter(None, names))[:3])}`." if any(names) else ""
-        for test in filter(is_opaque, arrival.runs[-1].tests if arrival else ()):
+        for test in (
+            each for each in (arrival.runs[-1].tests if arrival else ()) if is_opaque(each) and each is not EVENT
+        ):
             what = f" Line {test.site[1]} tests a function of a counter that cannot be foretold."  # type: ignore[index]
         channel.caveat(f"The loop at {loop.place} was run step by step: its steps did not repeat.{what}")
 

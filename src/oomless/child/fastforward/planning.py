@@ -28,6 +28,7 @@ from oomless.child.fastforward.traced import plain
 from oomless.child.script import syntax
 from oomless.child.tracking.tracker import allocator
 from oomless.protocol.channel import channel
+from oomless.protocol.plan import PLAN
 
 _CHEAP_LAUNCHES = 3000  # in an epoch
 _CHECKS, _DRIFTING_CHECKS = 4, 12  # evenly spaced landings
@@ -91,7 +92,7 @@ class Planner:
         most: float = min(next_row, left, most_skimmed or math.inf)
         bounds = {
             self._recorder.names.of(name, "taken"): plain(s.taken)
-            + min(plain(s.taken) * _STREAM_REACH, _ENDLESS_STREAM)
+            + min(plain(s.taken) * (1 if PLAN.careful else _STREAM_REACH), _ENDLESS_STREAM)
             for name, s in place.sources.items()
             if s.total == UNKNOWN_TOTAL
         }

@@ -1,62 +1,115 @@
-"""A stream or a sampler that runs ahead of the script. The counters that it moves itself move as its items are used."""
+"""A stream or a sampler that runs ahead of the script. What it sets, such as its epoch, comes with its items."""
 
+import collections
+import contextlib
+import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from oomless.child.fastforward.counters import Counters
-from oomless.child.fastforward.paths import Values
+from oomless.child.fastforward.paths import OPAQUE, Values
 from oomless.child.fastforward.state import Place
-from oomless.child.fastforward.traced import NUMBERS, plain, unboxed
+from oomless.child.fastforward.traced import NUMBERS, Test, plain, tape, unboxed
 from oomless.runtime.hooks.patching import relay
 
+EVENT = Test("event", OPAQUE, True)  # gives a step a path of its own, which no forecast takes
+_LAST_ITEMS = 3
+_MOST_EVENTS = 16  # of one variable that no step tests
 
-def _numbers(places: dict[int, Place]) -> Values:
-    found = ((name, unboxed(place.read())) for name, place in places.items())
-    return {name: plain(value) for name, value in found if type(value) in NUMBERS}
+
+class _Move(NamedTuple):
+    value: Any
+    is_a_stride: bool
+
+    @classmethod
+    def between(cls, before: Any, after: Any) -> "_Move":
+        if type(unboxed(before)) in NUMBERS and type(unboxed(after)) in NUMBERS:
+            return cls(plain(unboxed(after)) - plain(unboxed(before)), True)
+        return cls(after, False)
+
+    def make(self, place: Place) -> None:
+        """A number keeps its formula."""
+        if not self.is_a_stride:
+            place.write(self.value)
+        elif type(unboxed(now := place.read())) in NUMBERS:
+            place.write(now + self.value)
 
 
 class Producer:
-    def __init__(self, items: Iterator[Any]) -> None:
-        self.items = items
-        self._own: dict[int, Place] = {}  # by variable
+    def __init__(self, items: Iterator[Any], counts: collections.Counter[int], total: int) -> None:
+        """`counts` has the events of all passes, by variable. A pass's last steps have paths of their own anyway."""
+        self.items, self._counts, self._end = items, counts, total - _LAST_ITEMS
+        self.events: set[int] = set()  # the positions of items that set something which steps do not usually change
+        self._own: dict[int, Place] = {}  # by variable: all that it has set
         self._latest: Values = {}  # of those, if the latest item was made ahead
-        self._usual: Values | None = None  # their strides for one item
-        self._others: dict[int, Values] = {}  # the same, by the position of an item that had others
+        self._unmoved: Values = {}  # the same, as the script has them while items are made ahead
+        self._moves: dict[int, dict[int, _Move]] = {}  # by position, unless they are the usual ones
+        self._usual: dict[int, _Move] = {}
+
+    @property
+    def is_restless(self) -> bool:
+        """It keeps changing what the steps test."""
+        return max(self._counts.values(), default=0) > _MOST_EVENTS
 
     @relay
     def make(self) -> Any:
         """Return the next item, in the step that takes it."""
         self.resume()
-        return next(self.items)
+        before = {name: place.read() for name, place in self._own.items() if name in self._counts}
+        item = next(self.items)
+        if any(self._own[name].read() is not value for name, value in before.items()):
+            tape.tests.append(EVENT)
+        return item
 
     def resume(self) -> None:
-        """Put its counters where it has left them."""
-        now = _numbers(self._own)
-        self._add({name: value - now[name] for name, value in self._latest.items() if name in now})
+        for name, value in self._latest.items():
+            _Move.between(self._own[name].read(), value).make(self._own[name])
         self._latest = {}
-
-    def make_ahead(self, position: int, counters: Counters) -> Any:
-        places = self._own
-        if counters.are_due_at(position):
-            counters.set_for(position, but=self._own)
-            places = places | counters.places
-        before = _numbers(places)
-        try:
-            item = next(self.items)
-        finally:
-            after = _numbers(places)
-            strides = {name: value - before[name] for name, value in after.items() if value != before.get(name, value)}
-            self._own |= {name: places[name] for name in strides}
-            self._latest = {name: after[name] for name in self._own.keys() & after.keys()}
-        self._usual = strides if self._usual is None else self._usual
-        if strides != self._usual:
-            self._others[position] = strides
-        return item
 
     def hand_out(self, position: int) -> None:
         """The script takes an item that was made ahead, or one that stands for it."""
-        self._add(self._others.get(position, self._usual or {}))
+        for name, move in self._moves.get(position, self._usual).items():
+            move.make(self._own[name])
+        if position in self.events:
+            tape.tests.append(EVENT)
 
-    def _add(self, strides: Values) -> None:
-        for name in _numbers({name: self._own[name] for name in strides}):
-            self._own[name].write(self._own[name].read() + strides[name])
+    @contextlib.contextmanager
+    def ahead(self) -> Iterator[None]:
+        self._unmoved = {name: place.read() for name, place in self._own.items()}
+        self.resume()
+        try:
+            yield
+        finally:
+            self._latest = {name: place.read() for name, place in self._own.items()}
+            for name, value in self._unmoved.items():
+                self._own[name].write(value)
+
+    def make_ahead(self, position: int, counters: Counters) -> Any:
+        """Between two looks at all that it may set, only what it has set before is watched."""
+        is_due = counters.are_due_at(position)
+        if is_due:
+            counters.set_for(position, but=self._own)
+        places = counters.places if is_due else self._own
+        before = list(map(Place.read, places.values()))
+        try:
+            return next(self.items)
+        finally:
+            after = list(map(Place.read, places.values()))
+            if self._usual or not all(map(operator.is_, before, after)):
+                changes = zip(list(places.items()), before, after, strict=True)
+                self._note(position, [each for each in changes if each[1] is not each[2]], counters)
+
+    def _note(self, position: int, changes: list[tuple[tuple[int, Place], Any, Any]], counters: Counters) -> None:
+        moves = {}
+        for (name, place), before, after in changes:
+            self._own[name], moves[name] = place, _Move.between(before, after)
+            self._unmoved.setdefault(name, before)
+            matters = name in counters.tested or self._counts[name] < _MOST_EVENTS
+            if matters and name not in counters.usual and position < self._end:
+                self._counts[name] += 1
+                self.events.add(position)
+        are_strides = all(move.is_a_stride for move in moves.values())
+        if are_strides and not self._moves and moves.keys() <= counters.usual:
+            self._usual = self._usual or moves
+        if not are_strides or moves != self._usual:
+            self._moves[position] = moves

@@ -15,6 +15,7 @@ from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.planning import Planner
+from oomless.child.fastforward.pulls import pulls
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.skim import Skim, call_from, turns_within
 from oomless.child.fastforward.sources import LEAST_READING_SECONDS, READING_SECONDS, effort_seconds
@@ -70,7 +71,9 @@ class Skimmer:
             if (reads := self._reads.pop((loop.frame_id, loop.statement.offset), None)) is not None:
                 loop.has_parts = any(inner.turns_as_a_part for inner in running[at:])
                 turns = turns_within(loop, frame)  # a cut hides the length of a part that does not tell it
-                loop.reads_a_store, loop.call = stores.reads > reads, call_from(loop, frame) if turns else []
+                cursors = filter(None, (loop.cursor, *pulls.cursors.values()))
+                loop.reads_a_store = stores.reads > reads or any(each.is_left_to_the_steps for each in cursors)
+                loop.call = call_from(loop, frame) if turns else []
                 elements = sum(each.numel() for each in inputs) * (turns or 1)
                 if loop.input_elements not in (0, elements):
                     loop.input_rises.add(elements > loop.input_elements)

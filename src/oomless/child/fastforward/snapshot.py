@@ -54,6 +54,7 @@ _MOST_OBJECTS = 100_000
 _DEEPEST = 24
 _ATOMS = {str, bytes, bool, type(None), torch.dtype, torch.device, torch.Size, torch.nn.Parameter, range}
 _NUMBERS = set(NUMBERS)
+_SETTINGS = {*NUMBERS, bool, str, type(None)}
 _REGISTRIES = {dict, set, collections.OrderedDict}
 _HOLDERS = ("Namespace", "SimpleNamespace", "UserDict", "UserList", "ChainMap", "_local")  # of the script's values
 _CODE = (types.FrameType, types.MethodType, types.FunctionType, types.CellType, functools.partial)
@@ -70,6 +71,7 @@ class Snapshot:
         self.cache_room = 0  # entries that the small caches of `lru_cache` can still take
         self.flags: Flags = {}
         self.switches: dict[int, Hashable] = {}  # of all that the user's code names
+        self.settings: dict[int, Place] = {}  # the numbers, flags and texts that a function of the user's may set
         self._names, self._growing, self._stand_ins = names, growing, stand_ins
         self._seen: set[int] = set()
         self._waiting: collections.deque[tuple[int, Any, Place | None, int]] = collections.deque()
@@ -105,6 +107,8 @@ class Snapshot:
             label = key if type(key) is str or type(key) is int else id(key)
             if is_named := type(key) is str and syntax.is_named([key]):
                 self.switches[self._names.of(name, label)] = switch_of(value)
+            if kind in _SETTINGS and _may_be_set(holder, key):
+                self.settings[self._names.of(name, label)] = Place(holder, key)
             if kind in _NUMBERS or (is_named and type(unboxed(value)) in _NUMBERS):
                 box = getattr(value, "box", None) if kind in _NUMBERS else value
                 reading = Reading(Kind.NUMBER, unboxed(value), Place(holder, key, at), box)
@@ -125,10 +129,9 @@ class Snapshot:
             self._stand_ins.pop(items, None)
             if "items" not in dict(value.followed()):  # it is read ahead, so a jump must not move what it takes from
                 self._seen.add(items)
-                own = attributes(vars(value)["items"])
-                self._take(
-                    self._names.of(name, ("own",)), own, [e for e in own.items() if type(e[1]) in _NUMBERS], depth
-                )
+                own, inner = attributes(vars(value)["items"]), self._names.of(name, ("own",))
+                self._take(inner, own, [each for each in own.items() if type(each[1]) in _SETTINGS], depth)
+                self._take_defaults(inner, vars(value)["items"])
         self._take(name, vars(value), value.followed(), depth)
 
     def _object(self, name: int, value: Any, place: Place | None, depth: int) -> None:
@@ -144,6 +147,13 @@ class Snapshot:
         self._take(name, value if slots_of(kind) else own, items, depth)
         if is_users_class(kind):
             self._take(name, None, [("__class__", kind)], depth)
+            self._take_defaults(name, value)
+
+    def _take_defaults(self, name: int, value: Any) -> None:
+        """Of its class. It gets an attribute of its own when one is first set."""
+        for key, default in vars(type(value)).items():
+            if type(default) in _SETTINGS and _may_be_set(value, key):
+                self.settings.setdefault(self._names.of(name, key), Place(value, key))
 
     def _bystander(self, name: int, value: Any, place: Place | None, depth: int) -> None:
         kind, own = type(value), attributes(value)
@@ -308,6 +318,14 @@ def _reader(kind: type) -> Callable[..., None]:
     if kind in (*_CODE, Globals) or issubclass(kind, (types.ModuleType, type)):
         return Snapshot._code
     return Snapshot._bystander if _is_left_alone(kind) else Snapshot._object
+
+
+def _may_be_set(holder: Any, key: Any) -> bool:
+    """By what makes a batch, which reaches no running function's own variables. A model has too many."""
+    if type(holder) is types.CellType:
+        return True
+    is_closed = type(holder) is types.FrameType or (type(holder) is dict and "_modules" in holder)
+    return type(key) is str and not is_closed and syntax.is_named_in_a_function([key])
 
 
 def _is_a_window(items: tuple[Any, ...], place: Place | None) -> bool:

@@ -50,7 +50,7 @@ class Data:
         self.rows_read = 0
         self.rows: int | None = None
         self.total = UNKNOWN_TOTAL  # batches, in the latest pass that ended
-        self.is_varied = self.is_sampled = False
+        self.is_varied = self.is_sampled = self.has_stand_ins = False
         self.is_at_outlier = False  # the largest batch is never skipped, so it is no sample of those that are
         self.is_summed = False  # steps keep memory, so all batches count and not only the largest
         self.held: Held | None = None
@@ -64,6 +64,7 @@ class Data:
         self.seconds_left = READING_SECONDS
         self.variables: set[int] = set()  # that the user's code has used to make a batch
         self.is_unforeseeable = False  # one of those goes by chance, or is a container that grows
+        self.events = collections.Counter[int]()  # see `Producer`
         self.latest: Extent = {}
         self.largest: Extent = {}
         self.holders: set[int] = set()  # the ids of the lists that stored it in the latest pass

@@ -69,6 +69,8 @@ class Place:
     def read(self) -> Any:
         """Return what is there now, or None."""
         holder, kind = self.holder, type(self.holder)
+        if kind is dict:
+            return holder.get(self.key)
         if kind is types.FrameType:
             with user_code.variables(holder) as names:
                 return names.get(self.key)

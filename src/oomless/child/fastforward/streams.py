@@ -7,17 +7,19 @@ import queue
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from oomless.child.fastforward import containers, extents
+from oomless.child.fastforward import containers, extents, growth
 from oomless.child.fastforward.counters import Counters
 from oomless.child.fastforward.extents import Extent, Maxima
-from oomless.child.fastforward.producers import Producer
+from oomless.child.fastforward.producers import EVENT, Producer
 from oomless.child.fastforward.sources import RECORD_BATCHES, UNKNOWN_TOTAL, Data, Source, effort_seconds
 from oomless.child.fastforward.survey import Survey
 from oomless.child.fastforward.traced import Test, plain, tape
+from oomless.child.tracking.tracker import allocator
 from oomless.runtime.hooks.patching import relay
 
 _SURVEY_SECONDS, _SURVEY_SAMPLES = 1.0, 200
 _LAST_ITEMS = 4  # of those that are read ahead, which are kept
+_LEAST_REACH = 32  # items
 _SAMPLED_OF_KNOWN = 64  # one in so many
 _MOST_KEPT_ELEMENTS, _LEAST_ELEMENTS = (
     1 << 24,
@@ -36,7 +38,7 @@ class Stream(Source):
         self.is_stand_in = False  # the latest item
         self.can_be_left = False  # to the steps, whose state it then is a part of
         self._unforeseen = -1  # the position of one that is not. Reading goes on once that has been run.
-        self._producer = Producer(items)
+        self._producer = Producer(items, data.events, self.total)
         self._last: collections.deque[tuple[int, tuple[Any, Extent]]] = collections.deque(maxlen=_LAST_ITEMS)
         self._read = 0
         self._room = 0  # for the elements of items that are all kept
@@ -69,6 +71,7 @@ class Stream(Source):
             like, extent = self._of_each_size.get(_size_class(self._elements.get(position, 0)), self._usual)
             item, extent = (copy.copy(like), extent) if self.is_stand_in else self._kept.pop(position)
             tape.tests += self._tests
+            self._data.has_stand_ins |= self.is_stand_in
             self._producer.hand_out(position)
         elif self._error is not None:
             raise self._error
@@ -80,7 +83,7 @@ class Stream(Source):
             except StopIteration:
                 has_ended = True
             else:
-                self._tests = tape.tests[noted:]
+                self._tests = [test for test in tape.tests[noted:] if test is not EVENT]
                 self._read, extent = position + 1, self.measure(item)
                 self._data.rows_read += _rows_in(extent)
         if has_ended != (position >= plain(self.total)):  # the total was a guess
@@ -97,11 +100,15 @@ class Stream(Source):
             if at < end:
                 maxima.add(at, extent)
         self._read = max(self._read, first)
-        if self._data.is_unforeseeable and self.can_be_left:
+        self._data.is_unforeseeable |= self.can_be_left and self._producer.is_restless
+        if self._data.is_unforeseeable and self.can_be_left and not self.is_ahead:
             return {first}
         if self._read < end and self._error is None and self._unforeseen < first:
-            with self._data.reading():
-                self._read_ahead(end, maxima, counters)
+            # What no counter shapes shows only in items that their own steps make.
+            reach = min(end, first + max(first // 8, _LEAST_REACH)) if self._data.is_unforeseeable else end
+            with self._data.reading(), self._producer.ahead():
+                self._read_ahead(reach, maxima, counters)
+            self._unforeseen = self._read - 1 if self._read == reach < end else self._unforeseen
         if self.total == UNKNOWN_TOTAL and self._data.is_sampled and first > _LONGEST_STREAM:
             self.total = self._data.total = first + 2
         stops = maxima.positions | ({self._read} if self._error else set())
@@ -109,8 +116,8 @@ class Stream(Source):
 
     def _read_ahead(self, end: int, maxima: Maxima, counters: Counters) -> None:
         deadline, survey, first = effort_seconds() + self._data.budget_seconds, Survey(self._producer.items), self._read
-        self._producer.resume()
-        self._room = _MOST_KEPT_ELEMENTS * counters.are_used
+        self._room, counters.looks_always = _MOST_KEPT_ELEMENTS * counters.are_used, True
+        level_bytes = allocator.level().allocated_bytes
         while self._read < end and self._unforeseen < first:
             if (late_seconds := effort_seconds() - deadline) > 0 and self._last:
                 self._data.is_sampled = True
@@ -134,7 +141,9 @@ class Stream(Source):
                     self._error = error
                 break
             self._take_in(item, maxima, is_late=late_seconds > 0)
-            if not (survey.has_moved or self.is_foreseen(self._read + 1, item)):
+            has_loaded = self._read % _LEAST_REACH == 0 and self._has_loaded(level_bytes)
+            is_an_event = has_loaded or self._read in self._producer.events
+            if is_an_event or not (survey.has_moved or self.is_foreseen(self._read + 1, item)):
                 self._unforeseen = self._read
             self._read += 1
         if self._last:
@@ -142,6 +151,13 @@ class Stream(Source):
             self._usual = copy.copy(item), extent
             self._kept.update(self._last)
             self._last.clear()
+
+    def _has_loaded(self, level_bytes: int) -> bool:
+        """Return whether more has come onto the card than the items that are kept, as a larger shard does."""
+        if not growth.is_material(more_bytes := allocator.level().allocated_bytes - level_bytes):
+            return False
+        kept = (*self._kept.values(), *(kept for _, kept in self._last))
+        return growth.is_material(more_bytes - sum(containers.card_bytes(each) for each, _ in kept))
 
     def _measure_ahead(self, item: Any) -> Extent:
         self._data.note(extent := self.measure(item))
@@ -169,10 +185,8 @@ class Stream(Source):
         self._last.append((self._read, (item, extent)))
         is_a_stop = maxima.add(self._read, extent) or self._read in self._records
         if self._room > 0 and not is_late and not containers.card_bytes(item):
-            self._kept[self._read], self._room = (
-                (item, extent),
-                self._room - max(extents.elements(extent), _LEAST_ELEMENTS),
-            )
+            self._kept[self._read] = item, extent
+            self._room -= max(extents.elements(extent), _LEAST_ELEMENTS)
             self._unforeseen = self._unforeseen if self._room > 0 else self._read
         elif is_a_stop:
             stops = maxima.positions | self._records.keys()
@@ -188,7 +202,7 @@ class Stored(Stream):
         data.holders = holders
 
     def _find_stops(self, first: int, end: int, counters: Counters) -> set[int]:
-        stops = super()._find_stops(first, end, Counters({}))
+        stops = super()._find_stops(first, end, Counters())
         self._data.largest_items.update(*(_ids(self._kept[at][0]) for at in stops & self._kept.keys()))
         return stops
 

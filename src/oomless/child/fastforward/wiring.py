@@ -40,7 +40,16 @@ def _tell() -> None:
     # Trainer makes its evaluation set anew for each pass.
     data = list({repr(replace(each, number=0)): each for each in data}.values())
     lines, is_short = branches.never_taken(), shortfalls.were_found
-    channel.emit(Covered(data=data, lines_not_run=lines, has_skipped_rises=rises.were_skipped, lacks_results=is_short))
+    has_stand_ins = any(each.has_stand_ins for each in sources.all_data)
+    channel.emit(
+        Covered(
+            data=data,
+            lines_not_run=lines,
+            has_skipped_rises=rises.were_skipped,
+            lacks_results=is_short,
+            has_stand_ins=has_stand_ins,
+        )
+    )
 
 
 def _peak_bytes() -> int:

@@ -62,7 +62,8 @@ def attempt(runner: Runner, request: Request, listener: Listener) -> tuple[Repor
     if any(event.has_skipped_rises for event in covered) and not request.runs_rises:
         why = "a size that rises from step to step did not rise over a skip. A plain number would."
         return _again(runner, replace(request, runs_rises=True), listener, why)
-    if report.error is None or not report.skipped or _NEVER_FROM_SKIPPING.match(report.error.message):
+    has_skipped = report.skipped or any(event.has_stand_ins for event in transcript.latest(Covered).values())
+    if report.error is None or not has_skipped or _NEVER_FROM_SKIPPING.match(report.error.message):
         return _with_longest_fit(runner, request, listener, report, transcript), transcript
     if request.careful and not request.runs_all_but_steps and report.skipped.keys() & {"epochs", "evaluation batches"}:
         listener(Activity("Rehearsing again, with each epoch and evaluation"))

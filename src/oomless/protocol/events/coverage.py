@@ -26,6 +26,7 @@ class Covered(Event):
     lines_not_run: list[SourceLine]
     has_skipped_rises: bool  # of a size that no jump moves
     lacks_results: bool  # of skipped evaluation batches, in what came back to the card
+    has_stand_ins: bool  # one item of a stream for another that was read ahead
 
 
 @dataclass
