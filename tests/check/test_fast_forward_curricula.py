@@ -133,6 +133,17 @@ def test_row_is_cut_to_the_length_of_its_own_step(project, kind):
     assert_like_the_full_run(project, DATA, RISING_CUTS[kind])
 
 
+def test_length_that_goes_with_the_tokens_seen_is_followed_by_their_mean(project):
+    script = """
+        seen = 0
+        for tokens in (row[:, : 8 + seen // 5] for row in rows):
+            step(tokens)
+            seen += tokens.numel()
+    """
+    fast, full = project.rehearse_both_ways(SETUP, DATA, script)
+    assert abs(peak_error(fast.report, full.report)) < 0.1
+
+
 @pytest.mark.parametrize("kind", CHANGING_SAMPLERS)
 def test_sampler_sees_what_the_steps_change(project, kind):
     assert_like_the_full_run(project, SAMPLERS, CHANGING_SAMPLERS[kind])
@@ -248,3 +259,8 @@ def test_step_may_take_from_the_iterator_of_its_own_loop(project):
     """
     assert project.rehearse(SETUP, script).verdict == "out_of_memory"
     project.rehearse(SETUP, script.replace("TOO_LONG", "2000")).fits()
+
+
+def test_slow_ramp_is_not_taken_for_one_that_no_jump_moves(project):
+    script = "length = 32\nfor _ in range(2000):\n  step(ones(4, length))\n  length += 1"
+    assert project.rehearse(SETUP, script, gpu="t4").fits().report["steps_run"] < 100

@@ -30,6 +30,7 @@ class Counters:
         self.looks_always = False
         self._given: list[int] = []  # those that data may depend on
         self.are_used = False  # for certain, so that no batch can stand for another
+        self.are_means = False  # some of those, which hold only for a while
         self._heads: Iterator[tuple[int, Values]] = iter(())  # each with the position of the next batch
         self._end: tuple[int, Values] = 0, {}
         self._positions: list[int] = []

@@ -85,7 +85,7 @@ class Cursor(Followed):
         self._lines: dict[Place, Line] = {}
         self._schedules = {path: (table, index - position - 1) for path, table, index in schedules.of(items)}
         self._stream: Stream | None = None
-        self._is_left = False
+        self.unread: Data | None = None  # a stream that cannot be read ahead, and is left to the steps
         bottom = leaves(items)
         counts = all(type(leaf) in (state.COUNTDOWNS[0], itertools.count, itertools.repeat) for leaf in bottom)
         has_loader = any(type(leaf) in (Batches, Cursor) for leaf in bottom)
@@ -115,11 +115,6 @@ class Cursor(Followed):
         return sys.getrefcount(self.items) <= (2 if self._stream is None else 3)
 
     @property
-    def is_left_to_the_steps(self) -> bool:
-        """It has data, which cannot be read ahead."""
-        return self._is_left
-
-    @property
     def total(self) -> int | None:
         return self._total
 
@@ -145,7 +140,7 @@ class Cursor(Followed):
     def __next__(self) -> Any:
         before = loaders.fetches, turn.uses
         if self._stream is not None and self._stream.data.is_unforeseeable and not self._stream.is_ahead:
-            self._stream, self._is_left = None, True
+            self._stream, self.unread = None, self._stream.data
         try:
             if self._stream is None:
                 item = next(self.items)

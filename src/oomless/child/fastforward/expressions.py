@@ -18,7 +18,7 @@ from typing import Any
 
 from torch import Tensor
 
-from oomless.child.fastforward import extents, paths, state, traced
+from oomless.child.fastforward import amounts, extents, paths, state, traced
 from oomless.child.fastforward.clock import WALL_ORIGIN_SECONDS, clock
 from oomless.child.fastforward.contents import contents
 from oomless.child.fastforward.moments import Moment
@@ -44,6 +44,7 @@ from oomless.child.script import user_code
 from oomless.runtime.hooks.patching import around
 
 _CALL_BY_NAME = re.compile(r"{}\.(\w+)\(")  # of a method, or of a module's function
+_ORIGIN = 1  # in units: a constant of each type, which is the same in every turn
 _MOST_KEYS = 64  # a larger table in which a step finds its key holds rows, and no schedule
 
 
@@ -122,6 +123,8 @@ class Expressions:
         if tape.operands is not None:
             lengths = (scalars.traced_length(each, 0) for each in operands if id(each) in tables.growing)
             tape.operands += [each.formula for each in (*operands, *lengths) if is_live(each)]
+        for amount in (each for each in operands if scalars.amounts and amounts.is_kind_of_amount(type(each))):
+            self._find_variable(frame, amount)
         contents.note(form, value, operands)
         thresholds.note(traced.site_of(frame), form, operands)
         stores.note(traced.site_of(frame), form, value, operands)
@@ -155,6 +158,13 @@ class Expressions:
             is_kept = is_attribute and (is_store(value) or _is_a_package(type(value).__module__))
             self._parts[key] = value if is_kept else held(scalars.number(value, value), is_attribute)
         return value
+
+    def _find_variable(self, frame: FrameType, amount: Any) -> None:
+        """The step may have added to it since the head."""
+        for place, number in scalars.amounts if id(amount) not in self._derived else ():
+            if place.read() is amount and is_live(number):
+                count = number + (amounts.units(amount) - plain(number))
+                self._derive(frame, amount, f"amount({written(amounts.like(amount, _ORIGIN))}, {count.formula})")
 
     def _catch_up(self) -> None:
         if self._turn != tape.turn:

@@ -128,6 +128,7 @@ class Lookahead:
         given = {n for n in changing & readings.keys() if n in used or _may_reach_data(readings[n], names.keys(n))}
         unknown = paths.unforeseeable(given, known)
         source.data.is_unforeseeable |= not used.isdisjoint(unknown | self._recorder.growing)
+        counters.are_means = paths.go_by_means(used, known)
         counters.are_used = bool(used & (given := given - unknown))
         if given:
             counters.foresee(given, forecast, place.values, far.values, lambda v: round(v[taken]) - start)

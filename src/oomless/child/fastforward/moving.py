@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from oomless.child.fastforward import containers, stack, state
+from oomless.child.fastforward import amounts, containers, stack, state
 from oomless.child.fastforward.state import Kind, Reading
 from oomless.child.fastforward.traced import plain
 from oomless.child.tracking.tracker import allocator
@@ -27,6 +27,9 @@ def move(reading: Reading, value: Any) -> None:
     if reading.kind is Kind.NUMBER and reading.place is not None:
         number = whole if isinstance(reading.value, int) and abs(whole - value) < 1e-6 else value
         reading.place.write(number if reading.subject is None else _boxed(number, reading.subject))
+    elif reading.kind is Kind.AMOUNT and reading.place is not None:
+        with contextlib.suppress(OverflowError):  # the calendar has ended
+            reading.place.write(amounts.like(reading.subject, whole))
     elif reading.kind is Kind.SCALAR:
         with torch.inference_mode(reading.subject.is_inference()):
             reading.subject.fill_(value if reading.subject.is_floating_point() else whole)

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from oomless.child.fastforward import extents, paths, scalars, state
+from oomless.child.fastforward import amounts, extents, paths, scalars, state
 from oomless.child.fastforward.moments import Moment
 from oomless.child.fastforward.tables import WatchedList, is_array_of_numbers, tables
 from oomless.child.fastforward.traced import plain, unboxed
@@ -36,14 +36,17 @@ _BUILT_IN: tuple[Any, ...] = (*ASKING, bin, float, format, hash, hex, int, len, 
 _NAMES |= {id(each): each.__name__ for each in (*_MODULES, *_BUILT_IN)}
 _NAMES[id(scalars.length)] = "len"
 _HASHES = type(hashlib.md5()), type(hashlib.sha256()), hashlib.blake2b, hashlib.blake2s
-_VALUES: tuple[type, ...] = (int, float, bool, type(None), range, decimal.Decimal, fractions.Fraction, re.Pattern)
-_VALUES += (datetime.timedelta, datetime.datetime, datetime.date, datetime.time, time.struct_time, *_HASHES)
+_VALUES: tuple[type, ...] = (int, float, bool, type(None), range, re.Pattern)
+_VALUES += (datetime.time, time.struct_time, *_HASHES)
 UNKNOWN = object()
 
 _constants: dict[int, Any] = {}
 _places: dict[bytes, int] = {}  # among those, by a constant's pickle
 paths.FUNCTIONS.update(
-    {module.__name__: module for module in (*_MODULES, time)}, c=_constants, file_bytes=extents.file_bytes
+    {module.__name__: module for module in (*_MODULES, time)},
+    amount=amounts.like,
+    c=_constants,
+    file_bytes=extents.file_bytes,
 )
 
 
@@ -56,7 +59,7 @@ def is_small(value: Any) -> bool:
         return not issubclass(kind, torch.Tensor) and not value.dtype.hasobject and value.size <= _MOST_ITEMS
     if kind in (list, tuple, WatchedList):
         return len(value) <= _MOST_ITEMS and all(type(item) is not list and is_small(item) for item in value)
-    return kind in _VALUES or (kind in (str, bytes) and len(value) <= _MOST_ITEMS)
+    return kind in _VALUES or amounts.is_kind_of_amount(kind) or (kind in (str, bytes) and len(value) <= _MOST_ITEMS)
 
 
 def is_known(value: Any) -> bool:

@@ -467,6 +467,15 @@ def unforeseeable(names: set[int], paths: list[Path]) -> set[int]:
     return {name for name in names if not unknown.isdisjoint(with_sources({name}, paths))}
 
 
+def go_by_means(names: set[int], paths: list[Path]) -> bool:
+    """Return whether one is computed from a sum of uneven terms, such as the tokens seen."""
+    names = with_sources(names, paths)
+    changes = ((path, name, change) for path in paths for name, change in path.runs[-1].changes.items())
+    return any(
+        name in names and change.formula not in (None, path.formulas.get(name)) for path, name, change in changes
+    )
+
+
 def with_sources(names: set[int], paths: list[Path]) -> set[int]:
     """Return these variables, and all from which they are computed."""
     more = names.union(*(names_in(f) for path in paths for name, f in path.formulas.items() if name in names))

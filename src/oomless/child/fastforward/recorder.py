@@ -356,6 +356,8 @@ class Recorder:
             ):  # not Adam's many steps
                 scalars.follow_tensor(reading.subject, number)
                 scalars.counters.add(id(reading.subject))
+            elif reading.kind is Kind.AMOUNT and reading.place is not None:
+                scalars.amounts.append((reading.place, number))
             elif reading.kind is Kind.LEFT:
                 self._countdowns[name] = id(reading.subject)
             elif reading.kind is Kind.LENGTH and type(reading.subject) is not state.Slots:
@@ -382,4 +384,4 @@ class Recorder:
     def rest(self) -> None:
         """No loop is running any more."""
         clock.set(clock.now(), None)
-        tape.turn, self._turn = 0, None
+        tape.turn, self._turn, scalars.amounts = 0, None, []

@@ -36,12 +36,13 @@ class Rises:
         self._passed: dict[Path, int] = {}  # the same, of a jump over it
         self._streaks: dict[Path, _Streak] = {}
         self._skipped: dict[Path, _Streak] = {}  # whose causes a jump has passed, with no rise so far
+        self._material: set[Path] = set()  # those of them whose rises would add up to much
         self._followed: set[Path] = set()  # causes whose rises a jump has made too
         self._has_lost_one = False
 
     @property
     def were_skipped(self) -> bool:
-        return self._has_lost_one or any(each.causes.isdisjoint(self._followed) for each in self._skipped.values())
+        return self._has_lost_one or any(self._skipped[p].causes.isdisjoint(self._followed) for p in self._material)
 
     @property
     def unproven(self) -> set[Path]:
@@ -69,7 +70,7 @@ class Rises:
             if path.rise_bytes > has_come * skipped.bytes_after(1) * _MORE_THAN_ONE:
                 self._followed |= skipped.causes
             else:
-                self._has_lost_one |= has_come
+                self._has_lost_one |= has_come and path in self._material
         self._follow(path, since, passed)
 
     def _follow(self, path: Path, since: set[Path], passed: set[Path]) -> None:
@@ -89,10 +90,10 @@ class Rises:
     def note_jump(self, runs: Mapping[Path, int]) -> None:
         self._passed |= dict.fromkeys(runs, next(self._turns))
         for path in self.unproven:
-            streak = self._streaks[path]
+            streak = self._skipped[path] = self._streaks[path]
             count = min(runs.get(cause, 0) for cause in streak.causes)
             if growth.is_material(streak.bytes_after(count) * count):
-                self._skipped[path] = streak
+                self._material.add(path)
 
 
 rises = Rises()

@@ -77,10 +77,11 @@ class Scalars:
         self._tensors: dict[int, tuple[weakref.ref[Tensor], Any]] = {}  # by id: its value when it was last traced
         self._lengths: dict[int, Any] = {}  # the same for containers and arrays
         self.counters: set[int] = set()  # the ids of the tensors that are the loop's variables
+        self.amounts: list[tuple[state.Place, Any]] = []  # that are variables, each with its units at the head
         self._is_patched = False
 
     def begin_turn(self) -> None:
-        self._tensors, self._lengths, self.counters = {}, {}, set()
+        self._tensors, self._lengths, self.counters, self.amounts = {}, {}, set(), []
 
     def follow_length(self, subject: Any, number: Any) -> None:
         self._lengths[id(subject)] = number

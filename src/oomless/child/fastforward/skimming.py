@@ -71,13 +71,17 @@ class Skimmer:
             if (reads := self._reads.pop((loop.frame_id, loop.statement.offset), None)) is not None:
                 loop.has_parts = any(inner.turns_as_a_part for inner in running[at:])
                 turns = turns_within(loop, frame)  # a cut hides the length of a part that does not tell it
-                cursors = filter(None, (loop.cursor, *pulls.cursors.values()))
-                loop.reads_a_store = stores.reads > reads or any(each.is_left_to_the_steps for each in cursors)
+                loop.reads_a_store = stores.reads > reads or self._has_an_unread_stream(loop)
                 loop.call = call_from(loop, frame) if turns else []
                 elements = sum(each.numel() for each in inputs) * (turns or 1)
                 if loop.input_elements not in (0, elements):
                     loop.input_rises.add(elements > loop.input_elements)
                 loop.input_elements = elements
+
+    def _has_an_unread_stream(self, loop: Loop) -> bool:
+        """A container does not grow in a skim, so what is made from one would not show its size."""
+        unread = (each.unread for each in (loop.cursor, *pulls.cursors.values()) if each)
+        return any(data and data.variables.isdisjoint(self._recorder.growing) for data in unread)
 
     def plan(self, running: list[Loop], place: Place) -> Landing | None:
         """Return where to jump. None if the next steps are run, or skimmed."""

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from oomless.child.device import shadows
-from oomless.child.fastforward import stack
+from oomless.child.fastforward import amounts, stack
 from oomless.child.fastforward.phases import switch_of
 from oomless.child.fastforward.shelves import ALL, Shelves
 from oomless.child.fastforward.state import (
@@ -112,6 +112,9 @@ class Snapshot:
             if kind in _NUMBERS or (is_named and type(unboxed(value)) in _NUMBERS):
                 box = getattr(value, "box", None) if kind in _NUMBERS else value
                 reading = Reading(Kind.NUMBER, unboxed(value), Place(holder, key, at), box)
+                self.readings[self._names.of(name, label)] = reading
+            elif is_named and amounts.is_kind_of_amount(kind):
+                reading = Reading(Kind.AMOUNT, amounts.units(value), Place(holder, key, at), value)
                 self.readings[self._names.of(name, label)] = reading
             elif kind not in _ATOMS:
                 if id(value) not in self._seen:

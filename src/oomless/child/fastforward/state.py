@@ -1,5 +1,6 @@
 """What a loop's state is made of: numbers, sizes and the positions of iterators, each with a name and a place."""
 
+import array
 import bisect
 import collections
 import contextlib
@@ -31,12 +32,13 @@ WRAPPERS: dict[Any, int | None] = {
 WRAPPERS |= {itertools.cycle: None, itertools.zip_longest: None}
 _LINKS = (tuple, types.FrameType, *map(type, gc.get_referents(itertools.tee(())[0])))  # to another iterator
 ISLICE_NEXT, ISLICE_STOP = 1, 2  # its other fields
-CONTAINERS = (dict, list, collections.deque, set, frozenset, tuple)
+CONTAINERS = (dict, list, collections.deque, set, frozenset, tuple, bytearray, array.array)
 
 
 class Kind(enum.Enum):
     NUMBER = enum.auto()
     SCALAR = enum.auto()  # a tensor that holds one number, as an optimizer counts its steps in
+    AMOUNT = enum.auto()  # a date or the like, in its units
     LENGTH = enum.auto()  # of a container
     AXIS = enum.auto()  # of a tensor or an array
     LEFT = enum.auto()  # items that a built-in iterator has left, as a negative number, so that it counts up

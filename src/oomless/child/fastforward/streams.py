@@ -104,8 +104,8 @@ class Stream(Source):
         if self._data.is_unforeseeable and self.can_be_left and not self.is_ahead:
             return {first}
         if self._read < end and self._error is None and self._unforeseen < first:
-            # What no counter shapes shows only in items that their own steps make.
-            reach = min(end, first + max(first // 8, _LEAST_REACH)) if self._data.is_unforeseeable else end
+            is_unsure = self._data.is_unforeseeable or counters.are_means  # so steps make their own now and then
+            reach = min(end, first + max(first // 8, _LEAST_REACH)) if is_unsure else end
             with self._data.reading(), self._producer.ahead():
                 self._read_ahead(reach, maxima, counters)
             self._unforeseen = self._read - 1 if self._read == reach < end else self._unforeseen
