@@ -626,3 +626,16 @@ def test_cache_by_a_remainder_is_full_after_one_round(project):
                 cache[key] = torch.empty(1 << 16, device="cuda")
     """
     assert 500 < project.rehearse(SETUP, script).fits().peak_bytes >> 20 < 540
+
+
+def test_list_whose_older_items_go_to_the_host_keeps_only_the_latest_on_the_card(project):
+    script = """
+        kept = []
+        for _ in range(20_000):
+            step()
+            kept.append(torch.empty(1 << 18, device="cuda"))
+            if len(kept) > 100:
+                kept[-101] = kept[-101].cpu()
+        assert len(kept) == 20_000
+    """
+    assert 100 < project.rehearse(SETUP, script).fits().peak_bytes >> 20 < 125

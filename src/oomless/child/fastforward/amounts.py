@@ -12,8 +12,13 @@ _MICROSECOND = datetime.timedelta(microseconds=1)
 _PARTS = 10**12  # of one
 
 
+def is_amount(value: Any) -> bool:
+    kind: Any = type(value)
+    return _is_kind_of_amount(kind)
+
+
 @functools.cache
-def is_kind_of_amount(kind: type) -> bool:
+def _is_kind_of_amount(kind: type) -> bool:
     """What comes from the loop's clock follows that."""
     kinds = datetime.date, datetime.timedelta, decimal.Decimal, fractions.Fraction
     return issubclass(kind, kinds) and not issubclass(kind, Followed) and kind.__name__ != "NaTType"

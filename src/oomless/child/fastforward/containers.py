@@ -95,6 +95,14 @@ def shorten(container: Any, size: int, is_at_front: bool) -> None:
     container.extend(items[len(items) - size :] if is_at_front else items[:size])
 
 
+def add_to_the_oldest(container: Any, size: int) -> None:
+    """If it is a list of which only the latest items stay on the card."""
+    if isinstance(container, list) and container and card_bytes(container[-1]):
+        at = next((at for at, item in enumerate(container[:_MOST_COMPARED]) if not card_bytes(item)), None)
+        if at is not None:
+            container[at:at] = container[at : at + 1] * min(size - len(container), _MOST_ITEMS)
+
+
 def _typical(items: Reversible[Any], shares: Sequence[float]) -> Any:
     """Return the item that is nearest in size to a skipped step's. `shares` are the latest batches' of theirs."""
     recent = list(itertools.islice(reversed(items), _MOST_COMPARED))

@@ -140,7 +140,7 @@ class Cursor(Followed):
     def __next__(self) -> Any:
         before = loaders.fetches, turn.uses
         if self._stream is not None and self._stream.data.is_unforeseeable and not self._stream.is_ahead:
-            self._stream, self.unread = None, self._stream.data
+            self.unread, self._stream = self._stream.data, None
         try:
             if self._stream is None:
                 item = next(self.items)

@@ -123,7 +123,7 @@ class Expressions:
         if tape.operands is not None:
             lengths = (scalars.traced_length(each, 0) for each in operands if id(each) in tables.growing)
             tape.operands += [each.formula for each in (*operands, *lengths) if is_live(each)]
-        for amount in (each for each in operands if scalars.amounts and amounts.is_kind_of_amount(type(each))):
+        for amount in (each for each in operands if scalars.amounts and amounts.is_amount(each)):
             self._find_variable(frame, amount)
         contents.note(form, value, operands)
         thresholds.note(traced.site_of(frame), form, operands)

@@ -59,7 +59,7 @@ def is_small(value: Any) -> bool:
         return not issubclass(kind, torch.Tensor) and not value.dtype.hasobject and value.size <= _MOST_ITEMS
     if kind in (list, tuple, WatchedList):
         return len(value) <= _MOST_ITEMS and all(type(item) is not list and is_small(item) for item in value)
-    return kind in _VALUES or amounts.is_kind_of_amount(kind) or (kind in (str, bytes) and len(value) <= _MOST_ITEMS)
+    return kind in _VALUES or amounts.is_amount(value) or (kind in (str, bytes) and len(value) <= _MOST_ITEMS)
 
 
 def is_known(value: Any) -> bool:

@@ -220,6 +220,8 @@ class Pacer:
             if reading.kind is Kind.LENGTH and name in self._recorder.growing and round(after) != before:
                 period = max(math.ceil((after - before) / landing.iterations), 1)
                 period = getattr(place.arrival.runs[-1].changes.get(name), "stride", period)
+                if debt is None:
+                    containers.add_to_the_oldest(reading.subject, round(after))
                 ids = self._resize(name, reading, round(after), max(period, 1), shares)
                 if debt and round(after) > before:
                     debt.add(name, reading.container, ids, round(after) - before)

@@ -113,7 +113,7 @@ class Snapshot:
                 box = getattr(value, "box", None) if kind in _NUMBERS else value
                 reading = Reading(Kind.NUMBER, unboxed(value), Place(holder, key, at), box)
                 self.readings[self._names.of(name, label)] = reading
-            elif is_named and amounts.is_kind_of_amount(kind):
+            elif is_named and amounts.is_amount(value):
                 reading = Reading(Kind.AMOUNT, amounts.units(value), Place(holder, key, at), value)
                 self.readings[self._names.of(name, label)] = reading
             elif kind not in _ATOMS:
