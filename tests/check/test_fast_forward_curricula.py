@@ -264,3 +264,27 @@ def test_step_may_take_from_the_iterator_of_its_own_loop(project):
 def test_slow_ramp_is_not_taken_for_one_that_no_jump_moves(project):
     script = "length = 32\nfor _ in range(2000):\n  step(ones(4, length))\n  length += 1"
     assert project.rehearse(SETUP, script, gpu="t4").fits().report["steps_run"] < 100
+
+
+def test_prefetcher_keeps_its_place_and_is_not_asked_again_after_its_end(project):
+    script = """
+        import queue, threading
+        class Prefetcher:
+            def __init__(self):
+                self.at, self.ready = 0, queue.Queue(2)
+                threading.Thread(target=self.fetch, daemon=True).start()
+            def fetch(self):
+                while self.at < len(rows):
+                    self.ready.put(rows[self.at])
+                    self.at += 1
+                self.ready.put(None)
+            def __iter__(self): return self
+            def __next__(self):
+                if (row := self.ready.get()) is None:
+                    raise StopIteration
+                return row
+        for number, tokens in enumerate(Prefetcher(), 1):
+            step(tokens)
+        assert number == len(rows)
+    """
+    assert_like_the_full_run(project, DATA, script)

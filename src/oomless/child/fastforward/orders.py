@@ -17,7 +17,7 @@ class Order:
     def __init__(self, keys: Iterator[Any], data: Data, length: int | None, most: int) -> None:
         """`length` may be a guess. Positions from `most` on repeat the first keys."""
         self.total = operator.length_hint(keys) if type(keys) in COUNTDOWNS else length or data.total
-        self._most = most
+        self._data, self._most = data, most
         self._keys: list[Any] = []
         self._producer = Producer(keys, data.events, self.total)
         self._has_ended = False
@@ -46,8 +46,10 @@ class Order:
         elif self._error is not None:
             raise self._error
         else:
-            with tape.paused():
+            tests, steps = len(tape.tests), len(tape.steps)
+            with self._data.making():
                 self._draw(map(Producer.make, itertools.repeat(self._producer)), position + 1)
+            del tape.tests[tests:], tape.steps[steps:]  # or this step would differ from one whose keys were drawn ahead
 
     def draw_ahead(self, end: int, counters: Counters) -> None:
         if self._error is None and len(self) < end:

@@ -45,6 +45,7 @@ class Producer:
         self._unmoved: Values = {}  # the same, as the script has them while items are made ahead
         self._moves: dict[int, dict[int, _Move]] = {}  # by position, unless they are the usual ones
         self._usual: dict[int, _Move] = {}
+        self._has_run_out = False  # ahead of the script
 
     @property
     def is_restless(self) -> bool:
@@ -55,6 +56,9 @@ class Producer:
     def make(self) -> Any:
         """Return the next item, in the step that takes it."""
         self.resume()
+        if self._has_run_out:  # to ask again may wait for ever, as on a queue
+            self._has_run_out = False
+            raise StopIteration
         before = {name: place.read() for name, place in self._own.items() if name in self._counts}
         item = next(self.items)
         if any(self._own[name].read() is not value for name, value in before.items()):
@@ -93,6 +97,9 @@ class Producer:
         before = list(map(Place.read, places.values()))
         try:
             return next(self.items)
+        except StopIteration:
+            self._has_run_out = True
+            raise
         finally:
             after = list(map(Place.read, places.values()))
             if self._usual or not all(map(operator.is_, before, after)):

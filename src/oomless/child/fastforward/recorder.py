@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from oomless.child.device import driver, kernels, ram
-from oomless.child.fastforward import cursors, paths, stack, state
+from oomless.child.fastforward import cursors, paths, stack, state, threads
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.containers import card_bytes
 from oomless.child.fastforward.draws import draws
@@ -151,6 +151,7 @@ class Recorder:
                 vars(module).setdefault("len", length)
         self._strays.add_to(snapshot, running[0].site, running[0].token)
         snapshot.add("hidden", hidden_counters)
+        threads.leave_out_of(snapshot)
         self.read_meters(snapshot)
         return snapshot
 

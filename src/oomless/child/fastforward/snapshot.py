@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from oomless.child.device import shadows
-from oomless.child.fastforward import amounts, stack
+from oomless.child.fastforward import amounts, queues, stack
 from oomless.child.fastforward.phases import switch_of
 from oomless.child.fastforward.shelves import ALL, Shelves
 from oomless.child.fastforward.state import (
@@ -164,7 +164,11 @@ class Snapshot:
             self.tables[name] = value
             if is_kind_of_frame(kind):
                 self.readings[self._names.of(name, 0)] = Reading(Kind.AXIS, len(value.index), place, value)
-        elif issubclass(kind, queue.Queue) and isinstance(items := own.get("queue"), (list, collections.deque)):
+        elif (
+            issubclass(kind, queue.Queue)
+            and queues.is_own(value)
+            and isinstance(items := own.get("queue"), (list, collections.deque))
+        ):
             self.readings[name] = Reading(Kind.LENGTH, len(items), None, items, most=value.maxsize or None)
         elif kind.__name__ == "Synchronized" and type(plain(number := value.value)) in (int, float):
             self.readings[name] = Reading(Kind.NUMBER, number, Place(value, "value"))
