@@ -90,8 +90,9 @@ class Rises:
     def note_jump(self, runs: Mapping[Path, int]) -> None:
         self._passed |= dict.fromkeys(runs, next(self._turns))
         for path in self.unproven:
-            streak = self._skipped[path] = self._streaks[path]
-            count = min(runs.get(cause, 0) for cause in streak.causes)
+            streak = self._streaks[path]
+            if count := min(runs.get(cause, 0) for cause in streak.causes):
+                self._skipped[path] = streak
             if growth.is_material(streak.bytes_after(count) * count):
                 self._material.add(path)
 
