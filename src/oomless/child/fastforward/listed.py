@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
-from oomless.child.fastforward import containers
+from oomless.child.fastforward import containers, state
 from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Path, Run
@@ -69,9 +69,10 @@ class Listed:
     def _sample(self, place: Place) -> dict[int, list[list[int]]]:
         """Return the blocks of some items of each container, with those of their graphs."""
         self._items, with_graphs = {}, self._with_graphs
-        for name, length in place.values.items():
+        for name in place.values:
             if (reading := place.snapshot.readings[name]).kind is Kind.LENGTH and isinstance(reading.subject, _KINDS):
-                items, has_graphs = _own_blocks(reading.subject) if length else (place.notes.items.get(name), False)
+                has_items = state.length_of(reading.subject)  # reading ahead may have taken them
+                items, has_graphs = _own_blocks(reading.subject) if has_items else (place.notes.items.get(name), False)
                 if items and all(items):
                     self._items[name] = place.notes.items[name] = items
                     with_graphs += [name] * has_graphs

@@ -19,7 +19,7 @@ class Order:
         self.total = operator.length_hint(keys) if type(keys) in COUNTDOWNS else length or data.total
         self._data, self._most = data, most
         self._keys: list[Any] = []
-        self._producer = Producer(keys, data.events, self.total)
+        self._producer = Producer(keys, data, self.total)
         self._has_ended = False
         self._error: Exception | None = None  # that drawing ahead met, and that the script will
 

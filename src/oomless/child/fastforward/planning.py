@@ -182,6 +182,8 @@ class Planner:
             return True
         taken = [source for name, source in place.sources.items() if name in arrival.runs[-1].sources]
         trains = self._data.trains(place)
+        if any(source.data.buffers.unclear & self._recorder.growing for source in taken):
+            return True
         if trains and any(stretcher.is_for(source.data) for source in taken):
             return True
         return not loop.is_over_epochs and any(source.is_held(trains) for source in taken)

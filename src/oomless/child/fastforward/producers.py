@@ -1,6 +1,5 @@
 """A stream or a sampler that runs ahead of the script. What it sets, such as its epoch, comes with its items."""
 
-import collections
 import contextlib
 import operator
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 
 from oomless.child.fastforward.counters import Counters
 from oomless.child.fastforward.paths import OPAQUE, Values
+from oomless.child.fastforward.sources import Data
 from oomless.child.fastforward.state import Place
 from oomless.child.fastforward.traced import NUMBERS, Test, plain, tape, unboxed
 from oomless.runtime.hooks.patching import relay
@@ -36,9 +36,10 @@ class _Move(NamedTuple):
 
 
 class Producer:
-    def __init__(self, items: Iterator[Any], counts: collections.Counter[int], total: int) -> None:
-        """`counts` has the events of all passes, by variable. A pass's last steps have paths of their own anyway."""
-        self.items, self._counts, self._end = items, counts, total - _LAST_ITEMS
+    def __init__(self, items: Iterator[Any], data: Data, total: int) -> None:
+        self.items, self._counts, self._buffers = items, data.events, data.buffers
+        self._end = total - _LAST_ITEMS  # a pass's last steps have paths of their own anyway
+        self._buffers.begin_pass()
         self.events: set[int] = set()  # the positions of items that set something which steps do not usually change
         self._own: dict[int, Place] = {}  # by variable: all that it has set
         self._latest: Values = {}  # of those, if the latest item was made ahead
@@ -60,7 +61,8 @@ class Producer:
             self._has_run_out = False
             raise StopIteration
         before = {name: place.read() for name, place in self._own.items() if name in self._counts}
-        item = next(self.items)
+        with self._buffers.changing():
+            item = next(self.items)
         if any(self._own[name].read() is not value for name, value in before.items()):
             tape.tests.append(EVENT)
         return item
@@ -82,7 +84,8 @@ class Producer:
         self._unmoved = {name: place.read() for name, place in self._own.items()}
         self.resume()
         try:
-            yield
+            with self._buffers.changing():
+                yield
         finally:
             self._latest = {name: place.read() for name, place in self._own.items()}
             for name, value in self._unmoved.items():

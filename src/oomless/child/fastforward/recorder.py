@@ -152,6 +152,8 @@ class Recorder:
         self._strays.add_to(snapshot, running[0].site, running[0].token)
         snapshot.add("hidden", hidden_counters)
         threads.leave_out_of(snapshot)
+        for data in (each.data for each in snapshot.followed.values() if isinstance(each, Source)):
+            data.buffers.sift(snapshot, data.variables)
         self.read_meters(snapshot)
         return snapshot
 

@@ -12,6 +12,7 @@ import torch
 
 from oomless.child.fastforward import extents
 from oomless.child.fastforward.beats import Beats, Best, MaximaOnBeats, Scores
+from oomless.child.fastforward.buffers import Buffers
 from oomless.child.fastforward.contents import contents
 from oomless.child.fastforward.costs import Costs
 from oomless.child.fastforward.counters import Counters
@@ -64,7 +65,8 @@ class Data:
         self.seconds_left = READING_SECONDS
         self.variables: set[int] = set()  # that the user's code has used to make a batch
         self.is_unforeseeable = False  # one of those goes by chance, or is a container that grows
-        self.events = collections.Counter[int]()  # see `Producer`
+        self.events = collections.Counter[int]()  # how often making an item has set each variable
+        self.buffers = Buffers()
         self.latest: Extent = {}
         self.largest: Extent = {}
         self.holders: set[int] = set()  # the ids of the lists that stored it in the latest pass

@@ -38,7 +38,7 @@ class Stream(Source):
         self.is_stand_in = False  # the latest item
         self.can_be_left = False  # to the steps, whose state it then is a part of
         self._unforeseen = -1  # the position of one that is not. Reading goes on once that has been run.
-        self._producer = Producer(items, data.events, self.total)
+        self._producer = Producer(items, data, self.total)
         self._last: collections.deque[tuple[int, tuple[Any, Extent]]] = collections.deque(maxlen=_LAST_ITEMS)
         self._read = 0
         self._room = 0  # for the elements of items that are all kept
