@@ -226,7 +226,8 @@ class Feed(Source):
     def _measure(self, position: int, maxima: Maxima, counters: Counters) -> None:
         counters.set_for(position)
         try:
-            batch = self._batches._dataset_fetcher.fetch(self._order[position])
+            with self._order.as_at(position):
+                batch = self._batches._dataset_fetcher.fetch(self._order[position])
         except Exception:  # a broken row is the script's to meet
             self._measured[position] = _BROKEN
             return

@@ -1,5 +1,6 @@
 """The keys that a sampler gives for one pass. They are drawn only as far as is foreseen: the steps may change it."""
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Iterator
@@ -37,6 +38,10 @@ class Order:
     @property
     def events(self) -> set[int]:
         return self._producer.events
+
+    def as_at(self, position: int) -> contextlib.AbstractContextManager[None]:
+        """The sampler may tell the dataset how to make this batch."""
+        return self._producer.as_at(position)
 
     @relay
     def come_to(self, position: int) -> None:

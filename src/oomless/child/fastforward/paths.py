@@ -149,6 +149,14 @@ def _formula(name: int, changes: list[Change], past: Strides) -> str | None:
     return f"v[{name}] + {stride!r}" if stride else None
 
 
+def _may_rise_by_chance(changes: list[Change]) -> bool:
+    """As a size may that is drawn where no draw is followed. It would be counted on past its range."""
+    last = changes[-1]
+    is_untraced = last.kind is Kind.NUMBER and last.formula is None and type(last.after) is int
+    is_uneven = len({change.stride for change in changes[-2:]}) > 1
+    return is_untraced and is_uneven and len(changes) < _REMEMBERED_RUNS and all(c.stride > 0 for c in changes)
+
+
 def _is_multiplied(changes: list[Change]) -> bool:
     """As a buffer is that doubles when it is full."""
     if len(changes) < 2 or not changes[-2].before or changes[-1].before != changes[-2].after:
@@ -322,6 +330,8 @@ class Path:
             if (may_grow or name in watched) and turns and turns[-1] and sum(turns) < 3:
                 self.is_settled = False
             if kind in (Kind.AXIS, Kind.LENGTH) and _is_multiplied(changes):
+                self.is_settled = False
+            if name in self.formulas and _may_rise_by_chance(changes):
                 self.is_settled = False
             if kind is Kind.LEFT and changes[-1].before is None and len({c.after for c in changes}) > 1:
                 self.is_local = self.is_of_one_pass = True

@@ -1,5 +1,7 @@
 """A stream or a sampler that runs ahead of the script. What it sets, such as its epoch, comes with its items."""
 
+import bisect
+import collections
 import contextlib
 import operator
 from collections.abc import Iterator
@@ -13,6 +15,7 @@ from oomless.child.fastforward.traced import NUMBERS, Test, plain, tape, unboxed
 from oomless.runtime.hooks.patching import relay
 
 EVENT = Test("event", OPAQUE, True)  # gives a step a path of its own, which no forecast takes
+_FIRST = operator.itemgetter(0)
 _LAST_ITEMS = 3
 _MOST_EVENTS = 16  # of one variable that no step tests
 
@@ -46,6 +49,8 @@ class Producer:
         self._unmoved: Values = {}  # the same, as the script has them while items are made ahead
         self._moves: dict[int, dict[int, _Move]] = {}  # by position, unless they are the usual ones
         self._usual: dict[int, _Move] = {}
+        self._history: dict[int, list[tuple[int, Any]]] = collections.defaultdict(list)  # of each, by position
+        self._ways: dict[int, set[bool]] = collections.defaultdict(set)  # whether each has risen or fallen
         self._has_run_out = False  # ahead of the script
 
     @property
@@ -57,6 +62,7 @@ class Producer:
     def make(self) -> Any:
         """Return the next item, in the step that takes it."""
         self.resume()
+        self._history.clear()
         if self._has_run_out:  # to ask again may wait for ever, as on a queue
             self._has_run_out = False
             raise StopIteration
@@ -76,8 +82,30 @@ class Producer:
         """The script takes an item that was made ahead, or one that stands for it."""
         for name, move in self._moves.get(position, self._usual).items():
             move.make(self._own[name])
+        for name, value in self._values_at(position).items():
+            if len(self._ways[name]) != 1:  # it is no counter, so a jump has not moved it
+                self._own[name].write(value)
         if position in self.events:
             tape.tests.append(EVENT)
+
+    def _values_at(self, position: int) -> Values:
+        found = ((name, each, bisect.bisect(each, position, key=_FIRST)) for name, each in self._history.items())
+        return {name: each[count - 1][1] for name, each, count in found if count}
+
+    @contextlib.contextmanager
+    def as_at(self, position: int) -> Iterator[None]:
+        """What it sets is meanwhile as this item has left it."""
+        values = self._values_at(position)
+        before = {name: self._own[name].read() for name in values}
+        self._write(values)
+        try:
+            yield
+        finally:
+            self._write(before)
+
+    def _write(self, values: Values) -> None:
+        for name, value in values.items():
+            self._own[name].write(value)
 
     @contextlib.contextmanager
     def ahead(self) -> Iterator[None]:
@@ -88,8 +116,7 @@ class Producer:
                 yield
         finally:
             self._latest = {name: place.read() for name, place in self._own.items()}
-            for name, value in self._unmoved.items():
-                self._own[name].write(value)
+            self._write(self._unmoved)
 
     def make_ahead(self, position: int, counters: Counters) -> Any:
         """Between two looks at all that it may set, only what it has set before is watched."""
@@ -114,6 +141,8 @@ class Producer:
         for (name, place), before, after in changes:
             self._own[name], moves[name] = place, _Move.between(before, after)
             self._unmoved.setdefault(name, before)
+            self._history[name].append((position, plain(after)))
+            self._ways[name].update([moves[name].value > 0] if moves[name].is_a_stride and moves[name].value else ())
             matters = name in counters.tested or self._counts[name] < _MOST_EVENTS
             if matters and name not in counters.usual and position < self._end:
                 self._counts[name] += 1
