@@ -1,14 +1,15 @@
-"""Containers that only a stream or a sampler changes, as a packer does its tokens. No jump may resize those."""
+"""Containers that a stream or a sampler changes, as a packer does its tokens. Reading ahead does so, and no jump."""
 
 import collections
 import contextlib
 import itertools
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from types import FrameType
 
 from oomless.child.fastforward import containers, state
 from oomless.child.fastforward.snapshot import Snapshot
 from oomless.child.fastforward.state import Kind, Place
+from oomless.child.fastforward.traced import tape
 
 _TELLING_TURNS = 16
 
@@ -18,43 +19,62 @@ def _length(place: Place) -> int | None:
 
 
 class Buffers:
-    """Of one dataset or stream. Each is known by the variable that its length is."""
+    """Of one dataset or stream. Each is known by the name of its length."""
 
     def __init__(self) -> None:
+        self._touched: set[int] = set()  # the ids of what the user's code has used to make items, in this turn
         self._places: dict[int, Place] = {}
         self._turns = collections.Counter[int]()  # for which each has been watched
         self._left: dict[int, int | None] = {}  # their lengths when the latest item of this pass had been made
-        self._changed: set[int] = set()  # by making an item
-        self._shared: set[int] = set()  # that steps change too, or that hold memory on the card
+        self._by_items: set[int] = set()  # those that making an item has changed
+        self._by_steps: set[int] = set()
+        self._on_card: set[int] = set()  # which grow like any other
+
+    @property
+    def are_fed(self) -> bool:
+        """The steps add to one that the items are taken from, so only running shows the next."""
+        return not self._by_items.isdisjoint(self._by_steps)
 
     @property
     def unclear(self) -> set[int]:
-        return {name for name, turns in self._turns.items() if turns < _TELLING_TURNS} - self._changed - self._shared
+        young = {name for name in self._places if self._turns[name] < _TELLING_TURNS}
+        return young - self._by_items - self._by_steps
 
-    def sift(self, snapshot: Snapshot, used: Set[int]) -> None:
+    def sift(self, snapshot: Snapshot) -> None:
         """At a head: watch those that items are made with, and take the stream's own out of the loop's state."""
+        self._note_steps()
         self._places = {}
-        for name in used & snapshot.readings.keys() - self._shared:
-            reading = snapshot.readings[name]
-            if reading.kind is Kind.LENGTH and reading.place and type(reading.place.holder) is not FrameType:
+        for name, reading in snapshot.readings.items() if self._touched or self._turns else ():
+            is_used = name in self._turns or id(reading.subject) in self._touched
+            if is_used and reading.kind is Kind.LENGTH and reading.place is not None:
                 if any(map(containers.card_bytes, itertools.islice(containers.items_in(reading.subject), 1))):
-                    self._shared.add(name)
-                else:
-                    self._places[name] = reading.place
+                    self._on_card.add(name)
+                is_local = type(reading.place.holder) is FrameType  # which must not be kept alive
+                self._places[name] = Place([reading.subject], 0) if is_local else reading.place
+        self._places = {name: place for name, place in self._places.items() if name not in self._on_card}
         self._turns.update(self._places.keys())
-        for name in self._changed & self._places.keys():
-            del snapshot.readings[name]
+        self._touched.clear()
+        snapshot.leave_out(self._by_items - self._by_steps - self._on_card)
 
     def begin_pass(self) -> None:
         self._left = {}
 
+    def _lengths(self) -> dict[int, int | None]:
+        return {name: _length(place) for name, place in self._places.items()}
+
+    def _note_steps(self) -> None:
+        self._by_steps.update(
+            name for name, length in self._lengths().items() if self._left.get(name, length) != length
+        )
+
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
         """While items are made."""
-        before = {name: _length(place) for name, place in self._places.items()}
-        self._shared.update(name for name, length in before.items() if self._left.get(name, length) != length)
+        self._note_steps()
+        before, outer, tape.touched = self._lengths(), tape.touched, self._touched
         try:
             yield
         finally:
-            self._left = {name: _length(place) for name, place in self._places.items()}
-            self._changed.update(name for name, length in before.items() if self._left[name] != length)
+            tape.touched = outer
+            self._left = self._lengths()
+            self._by_items.update(name for name, length in before.items() if self._left[name] != length)

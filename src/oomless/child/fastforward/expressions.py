@@ -121,8 +121,10 @@ class Expressions:
         if form.startswith("{}.") and type(operands[0]) is Moment and is_live(vars(operands[0]).get("reading")):
             operands[0] = self._derive(frame, *operands[0].original())
         if tape.operands is not None:
-            lengths = (scalars.traced_length(each, 0) for each in operands)
+            lengths = (scalars.traced_length(each, 0) for each in operands if id(each) in tables.growing)
             tape.operands += [each.formula for each in (*operands, *lengths) if is_live(each)]
+        if tape.touched is not None:
+            tape.touched.update(map(id, (value, *operands)))
         for amount in (each for each in operands if scalars.amounts and amounts.is_amount(each)):
             self._find_variable(frame, amount)
         contents.note(form, value, operands)

@@ -182,7 +182,7 @@ class Planner:
             return True
         taken = [source for name, source in place.sources.items() if name in arrival.runs[-1].sources]
         trains = self._data.trains(place)
-        if any(source.data.buffers.unclear & self._recorder.growing for source in taken):
+        if any(each.data.buffers.are_fed or each.data.buffers.unclear & self._recorder.growing for each in taken):
             return True
         if trains and any(stretcher.is_for(source.data) for source in taken):
             return True

@@ -91,6 +91,12 @@ class Snapshot:
                 kind: Any = type(value)
                 _reader(kind)(self, name, value, place, depth + 1)
 
+    def leave_out(self, names: set[int]) -> None:
+        """These, and all that was found through them."""
+        for found in (self.readings, self.settings, self.flags, self.switches) if names else ():
+            for name in [name for name in found if not names.isdisjoint(self._names.lineage(name))]:
+                del found[name]
+
     def has_seen(self, value: Any) -> bool:
         return id(value) in self._seen
 

@@ -147,6 +147,11 @@ class Names:
     def outer(self, name: int) -> int:
         return self._paths[name][0]
 
+    def lineage(self, name: int) -> Iterator[int]:
+        while name:
+            yield name
+            name = self.outer(name)
+
     def keys(self, name: int) -> list[str]:
         outer, key = self._paths[name]
         return [*self.keys(outer), *([key] if isinstance(key, str) else [])] if name else []

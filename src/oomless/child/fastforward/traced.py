@@ -102,6 +102,7 @@ class Tape:
         self.modules: set[object] = set()  # the names of those that traced numbers have ever reached
         self.steps: list[tuple[Site, Any]] = []  # quotients, remainders and what the user's code made of them
         self.operands: list[str] | None = None  # the formulas of those that the user's code uses, while that is noted
+        self.touched: set[int] | None = None  # the same: the ids of all that it uses
 
     @property
     def has_begun(self) -> bool:
