@@ -127,3 +127,31 @@ def test_size_that_a_collator_draws_is_not_counted_on_past_its_range(project):
     fast, full = project.rehearse_both_ways(SETUP, script)
     assert abs(peak_error(fast.report, full.report)) < 0.01
     assert fast.report["steps_run"] < 300
+
+
+COUNTING = """
+    class Rows(torch.utils.data.IterableDataset):
+        documents, tokens, by_source = 0, 0, collections.Counter()
+        def __iter__(self):
+            self.documents = self.tokens = 0
+            for at in range(20_000):
+                for _ in range(random.randint(1, 3)):
+                    self.documents += 1
+                    self.tokens += random.randint(10, 300)
+                    self.by_source[random.choice(["web", "code", "books"])] += 1
+                yield ones(12_000 if at == 15_000 else 16)
+    random.seed(0)
+    rows = Rows()
+"""
+
+
+def test_statistics_of_a_stream_do_not_keep_steps_from_being_skipped(project):
+    script = """
+        for number, tokens in enumerate(DataLoader(rows, None)):
+            step(tokens)
+            if number % 1000 == 0:
+                print(rows.documents, rows.tokens, rows.by_source)
+    """
+    outcome = project.rehearse(SETUP, COUNTING, script).fits()
+    assert outcome.peak_bytes > 150 * 2**20
+    assert outcome.report["steps_run"] < 200

@@ -123,8 +123,8 @@ class Lookahead:
             if id(each.holder) not in ours and type(each.holder) is not FrameType
         }
         counters = Counters(readings=readings, places=places, usual=place.arrival.formulas.keys(), tested=forecast.live)
-        changing = set[int]().union(*(run.changes for path in known for run in path.runs))
-        used = source.data.variables & changing & place.values.keys()
+        changing = set[int]().union(*(run.changes for path in known for run in path.runs)) - source.data.state.own
+        used = source.data.variables & changing
         given = {n for n in changing & readings.keys() if n in used or _may_reach_data(readings[n], names.keys(n))}
         unknown = paths.unforeseeable(given, known)
         source.data.is_unforeseeable |= not used.isdisjoint(unknown | self._recorder.growing)

@@ -182,7 +182,8 @@ class Planner:
             return True
         taken = [source for name, source in place.sources.items() if name in arrival.runs[-1].sources]
         trains = self._data.trains(place)
-        if any(each.data.buffers.are_fed or each.data.buffers.unclear & self._recorder.growing for each in taken):
+        changing = self._recorder.growing.union(*(run.changes for run in arrival.runs))
+        if any(source.data.state.is_fed or source.data.state.unclear & changing for source in taken):
             return True
         if trains and any(stretcher.is_for(source.data) for source in taken):
             return True

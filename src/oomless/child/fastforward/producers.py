@@ -4,7 +4,7 @@ import bisect
 import collections
 import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
 from oomless.child.fastforward.counters import Counters
@@ -17,7 +17,7 @@ from oomless.runtime.hooks.patching import relay
 EVENT = Test("event", OPAQUE, True)  # gives a step a path of its own, which no forecast takes
 _FIRST = operator.itemgetter(0)
 _LAST_ITEMS = 3
-_MOST_EVENTS = 16  # of one variable that no step tests
+_MOST_EVENTS, _FEWEST_ITEMS_APART = 16, 64  # of one variable that no step tests
 
 
 class _Move(NamedTuple):
@@ -40,9 +40,9 @@ class _Move(NamedTuple):
 
 class Producer:
     def __init__(self, items: Iterator[Any], data: Data, total: int) -> None:
-        self.items, self._counts, self._buffers = items, data.events, data.buffers
+        self.items, self._counts, self._state = items, data.events, data.state
         self._end = total - _LAST_ITEMS  # a pass's last steps have paths of their own anyway
-        self._buffers.begin_pass()
+        self._state.begin_pass()
         self.events: set[int] = set()  # the positions of items that set something which steps do not usually change
         self._own: dict[int, Place] = {}  # by variable: all that it has set
         self._latest: Values = {}  # of those, if the latest item was made ahead
@@ -51,12 +51,16 @@ class Producer:
         self._usual: dict[int, _Move] = {}
         self._history: dict[int, list[tuple[int, Any]]] = collections.defaultdict(list)  # of each, by position
         self._ways: dict[int, set[bool]] = collections.defaultdict(set)  # whether each has risen or fallen
+        self._tested: Set[int] = frozenset()  # by the steps
         self._has_run_out = False  # ahead of the script
 
     @property
     def is_restless(self) -> bool:
         """It keeps changing what the steps test."""
         return max(self._counts.values(), default=0) > _MOST_EVENTS
+
+    def _matters(self, name: int) -> bool:
+        return name in self._tested or self._counts[name] < _MOST_EVENTS
 
     @relay
     def make(self) -> Any:
@@ -66,10 +70,11 @@ class Producer:
         if self._has_run_out:  # to ask again may wait for ever, as on a queue
             self._has_run_out = False
             raise StopIteration
-        before = {name: place.read() for name, place in self._own.items() if name in self._counts}
-        with self._buffers.changing():
+        before = {name: place.read() for name, place in self._own.items() if self._counts[name] and self._matters(name)}
+        with self._state.changing(is_ahead=False):
             item = next(self.items)
-        if any(self._own[name].read() is not value for name, value in before.items()):
+        if changed := [name for name, value in before.items() if self._own[name].read() is not value]:
+            self._counts.update(changed)
             tape.tests.append(EVENT)
         return item
 
@@ -112,7 +117,7 @@ class Producer:
         self._unmoved = {name: place.read() for name, place in self._own.items()}
         self.resume()
         try:
-            with self._buffers.changing():
+            with self._state.changing(is_ahead=True):
                 yield
         finally:
             self._latest = {name: place.read() for name, place in self._own.items()}
@@ -137,14 +142,15 @@ class Producer:
                 self._note(position, [each for each in changes if each[1] is not each[2]], counters)
 
     def _note(self, position: int, changes: list[tuple[tuple[int, Place], Any, Any]], counters: Counters) -> None:
-        moves = {}
+        moves, self._tested = {}, counters.tested
         for (name, place), before, after in changes:
             self._own[name], moves[name] = place, _Move.between(before, after)
             self._unmoved.setdefault(name, before)
-            self._history[name].append((position, plain(after)))
+            is_rare = not (history := self._history[name]) or position - history[-1][0] >= _FEWEST_ITEMS_APART
+            history.append((position, plain(after)))
             self._ways[name].update([moves[name].value > 0] if moves[name].is_a_stride and moves[name].value else ())
-            matters = name in counters.tested or self._counts[name] < _MOST_EVENTS
-            if matters and name not in counters.usual and position < self._end:
+            is_an_event = name in self._tested or (is_rare and self._matters(name))
+            if is_an_event and name not in counters.usual and position < self._end:
                 self._counts[name] += 1
                 self.events.add(position)
         are_strides = all(move.is_a_stride for move in moves.values())

@@ -153,7 +153,7 @@ class Recorder:
         snapshot.add("hidden", hidden_counters)
         threads.leave_out_of(snapshot)
         for data in (each.data for each in snapshot.followed.values() if isinstance(each, Source)):
-            data.buffers.sift(snapshot)
+            data.state.sift(snapshot, data.variables)
         self.read_meters(snapshot)
         return snapshot
 

@@ -12,7 +12,6 @@ import torch
 
 from oomless.child.fastforward import extents
 from oomless.child.fastforward.beats import Beats, Best, MaximaOnBeats, Scores
-from oomless.child.fastforward.buffers import Buffers
 from oomless.child.fastforward.contents import contents
 from oomless.child.fastforward.costs import Costs
 from oomless.child.fastforward.counters import Counters
@@ -22,6 +21,7 @@ from oomless.child.fastforward.holding import Held, heaviest_run
 from oomless.child.fastforward.paths import names_in
 from oomless.child.fastforward.replays import Replay
 from oomless.child.fastforward.state import Followed
+from oomless.child.fastforward.stream_state import StreamState
 from oomless.child.fastforward.traced import Test, plain, tape
 from oomless.child.tracking.tracker import allocator
 
@@ -66,7 +66,7 @@ class Data:
         self.variables: set[int] = set()  # that the user's code has used to make a batch
         self.is_unforeseeable = False  # one of those goes by chance, or is a container that grows
         self.events = collections.Counter[int]()  # how often making an item has set each variable
-        self.buffers = Buffers()
+        self.state = StreamState()
         self.latest: Extent = {}
         self.largest: Extent = {}
         self.holders: set[int] = set()  # the ids of the lists that stored it in the latest pass
