@@ -33,7 +33,9 @@ def main() -> int:
         command = WarmCommand(Path(scratch), TORCH)
         for seed in range(first, first + count):
             fast, full = generated_loops.reports(command.run, folder, script := generator.script(seed))
-            if fast["verdict"] != full["verdict"]:
+            if full["verdict"] in ("error", "inconclusive"):
+                outcome, detail = "no oracle", f"--full gave {full['verdict']}: {full['reason'] or full['error']}"
+            elif fast["verdict"] != full["verdict"]:
                 outcome = "inconclusive" if fast["verdict"] == "inconclusive" else "wrong verdict"
                 detail = f"{fast['verdict']}, not {full['verdict']}: {fast['reason'] or fast['error']}"
             else:
@@ -44,7 +46,7 @@ def main() -> int:
             print(f"{seed}: {outcome} ({detail}); ran {fast['steps_run']} of {full['steps_run']}; {kinds}", flush=True)
         command.close()
     print(", ".join(f"{name}: {number:,}" for name, number in tally.items()))
-    return 1 if tally["wrong verdict"] or tally["inconclusive"] > count / 50 else 0
+    return 1 if tally["wrong verdict"] or tally["no oracle"] or tally["inconclusive"] > count / 50 else 0
 
 
 if __name__ == "__main__":
