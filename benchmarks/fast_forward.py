@@ -33,7 +33,7 @@ def main() -> int:
         command = WarmCommand(Path(scratch), TORCH)
         for seed in range(first, first + count):
             fast, full = generated_loops.reports(command.run, folder, script := generator.script(seed))
-            if full["verdict"] in ("error", "inconclusive"):
+            if not generated_loops.is_decided(full):
                 outcome, detail = "no oracle", f"--full gave {full['verdict']}: {full['reason'] or full['error']}"
             elif fast["verdict"] != full["verdict"]:
                 outcome = "inconclusive" if fast["verdict"] == "inconclusive" else "wrong verdict"

@@ -223,5 +223,11 @@ def reports(run, folder, generated):
     return [json.loads(run(folder, [*words, *more, "train.py"])[1]) for more in ([], ["--full"])]
 
 
+def is_decided(report):
+    """Only such a report can be an oracle: two crashes agree, and prove nothing."""
+    return report["verdict"] not in ("error", "inconclusive")
+
+
 def peak_error(fast, full):
+    assert is_decided(full), full["reason"] or full["error"]
     return fast["peak"]["allocated_bytes"] / full["peak"]["allocated_bytes"] - 1 if full["verdict"] == "fits" else 0.0
