@@ -241,9 +241,9 @@ class Carrier:
 
     def _take(self, part: Part, spread: float, snapshot: Snapshot) -> None:
         before, repeats, share = allocator.level(), None, 1.0
-        if part.name is not None and (reading := snapshot.readings.get(part.name)):
+        if part.name is not None and part.originals and (reading := snapshot.readings.get(part.name)):
             with reading.changing():
-                kept, repeats = containers.fill_in(part.name, reading.container, part.ids, part.size_bytes)
+                kept, repeats = containers.fill_in(part.name, reading.container, part.originals, part.size_bytes)
             share = min(kept / part.count, 1.0) if repeats else 1.0
         after, size_bytes = allocator.level(), part.size_bytes * share
         left_bytes = size_bytes - (after.allocated_bytes - before.allocated_bytes)

@@ -7,9 +7,9 @@ import heapq
 import itertools
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Reversible, Sequence
+from collections.abc import Callable, Iterable, Iterator, Reversible, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,12 +28,34 @@ _RISING_KEYS = 8
 _MOST_COPIES, _MANY_BLOCKS = 4000, 10_000
 
 
+class Originals(NamedTuple):
+    """The items that a jump has repeated. A repeat is the item itself, or a record that has the same core."""
+
+    ids: set[int]  # of their cores
+    core: Callable[[Any], Any] | None
+
+    @classmethod
+    def among(cls, items: Iterable[Any], core: Callable[[Any], Any] | None) -> "Originals":
+        return cls(set(map(id, map(core, items) if core else items)), core)
+
+    def cores_in(self, container: Any) -> Iterable[Any]:
+        return map(self.core, items_in(container)) if self.core else items_in(container)
+
+    def counts_in(self, container: Any) -> collections.Counter[int]:
+        return collections.Counter(map(id, self.cores_in(container)))
+
+    def entries_in(self, container: Any) -> Iterator[tuple[Any, Any, int]]:
+        """Yield the place of each that is one of them or a repeat, the item, and the id of its core."""
+        found = zip(_entries(container), map(id, self.cores_in(container)), strict=True)
+        return ((key, item, core) for (key, item), core in found if core in self.ids)
+
+
 @dataclass
 class Repeats:
     """Items of one container that stand in it many times, with the memory of one."""
 
     name: int  # of the container's length
-    ids: set[int]
+    originals: Originals
     count: int
     companions: list["weakref.ref[Any]"]  # a tensor of the newest in each list. Their filler goes with the last.
     left: int = 0  # that the script has not put other items in place of
@@ -112,8 +134,8 @@ def _typical(items: Reversible[Any], shares: Sequence[float]) -> Any:
 
 
 @_spare_keys_apart()
-def resize(container: Any, size: int, period: int, shares: Sequence[float] = ()) -> set[int]:
-    """Bring a container to a size by repeating its last `period` items, which takes no memory. Return their ids."""
+def resize(container: Any, size: int, period: int, shares: Sequence[float] = ()) -> list[Any]:
+    """Bring a container to a size by repeating its last `period` items, which takes no memory. Return those."""
     more = min(size - len(container), _MOST_ITEMS)
     if isinstance(container, Shelves):
         return container.fill(more)
@@ -131,7 +153,7 @@ def resize(container: Any, size: int, period: int, shares: Sequence[float] = ())
         last = heapq.nlargest(3, container, key=lambda each: (len(str(each)), each))
         container.update(series.next_keys(last[::-1], more))
     if more <= 0 or not container or isinstance(container, set):
-        return set()
+        return []
     items: Any = items_in(container)
     recent = list(itertools.islice(reversed(items), period))[::-1]
     recent = [_typical(items, shares)] if period == 1 and all(shares or [0]) else recent
@@ -146,7 +168,7 @@ def resize(container: Any, size: int, period: int, shares: Sequence[float] = ())
         container.update(zip(keys or _uneven_keys(container, size, period), repeats, strict=False))
         if is_of_hooks and keys and type(keys[-1]) is int:  # or later hooks would take the place of these
             RemovableHandle.next_id = max(RemovableHandle.next_id, keys[-1] + 1)
-    return set(map(id, recent))
+    return recent
 
 
 def copied(item: Any, depth: int = 4) -> Any:
@@ -195,11 +217,11 @@ def card_bytes(item: Any) -> int:
 
 
 @_spare_keys_apart()
-def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tuple[int, Repeats | None]:
+def fill_in(name: int, holder: Any, repeated: Originals, most_bytes: float) -> tuple[int, Repeats | None]:
     """Give repeats memory of their own, the oldest first. Return how many there were, and those that are left."""
-    entries = [(key, item) for key, item in _entries(holder) if id(item) in repeated]
-    originals = {id(item): at for at, (_, item) in reversed(list(enumerate(entries)))}
-    repeats = [entry for at, entry in enumerate(entries) if originals[id(entry[1])] != at]
+    entries = list(repeated.entries_in(holder))
+    originals = {core: at for at, (*_, core) in reversed(list(enumerate(entries)))}
+    repeats = [(key, item) for at, (key, item, core) in enumerate(entries) if originals[core] != at]
     if not repeats or next(tensors_of(repeats[-1][1]), None) is None:
         return len(repeats), None
     most_bytes += allocator.level().allocated_bytes
@@ -208,7 +230,7 @@ def fill_in(name: int, holder: Any, repeated: set[int], most_bytes: float) -> tu
             if count % 8 == 1 and allocator.level().allocated_bytes >= most_bytes:
                 break
             holder[key] = copied(item)
-    left = max(surplus(collections.Counter(map(id, items_in(holder))), repeated), 1)
+    left = max(surplus(repeated.counts_in(holder), repeated.ids), 1)
     newest = {key[0]: key for key, _ in repeats}.values() if isinstance(holder, Shelves) else [repeats[-1][0]]
     companions = [weakref.ref(each) for key in newest for each in itertools.islice(tensors_of(holder[key]), 1)]
     return len(repeats), Repeats(name, repeated, left, companions, left)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from oomless.child.fastforward import containers
+from oomless.child.fastforward.containers import Originals
 from oomless.child.fastforward.graphs import Anchor, Graphs
 from oomless.child.fastforward.growth import Leak, are_mostly_live
 from oomless.child.tracking.tracker import allocator, inventory
@@ -32,7 +33,7 @@ class Part:
     size_bytes: float
     like: Blocks = field(default_factory=dict)
     name: int | None = None  # the variable that is the container's length
-    ids: set[int] = field(default_factory=set)  # of the items that were repeated
+    originals: Originals | None = None
     count: int = 0  # of the new items
     tensors: list["weakref.ref[Any]"] = field(default_factory=list)  # of the repeated ones
     graphs: Graphs | None = None  # that it includes
@@ -60,15 +61,16 @@ class Debt:
     item_sizes: dict[int, tuple[float, float]]  # blocks and bytes with their graphs, as far as those are known
     parts: list[Part] = field(default_factory=list)
 
-    def add(self, name: int, container: Any, ids: set[int], count: int) -> None:
+    def add(self, name: int, container: Any, originals: Originals, count: int) -> None:
         """The jump has added so many items, by repeating some."""
-        items = [*itertools.islice((item for item in containers.items_in(container) if id(item) in ids), len(ids))]
+        items = [item for _, item, _ in itertools.islice(originals.entries_in(container), len(originals.ids))]
         if tensors := [tensor for item in items for tensor in containers.tensors_of(item)]:
             sizes = containers.blocks_of(tensors).values()
             own_blocks, own_bytes = len(sizes) / len(items), sum(sizes) / len(items)
             blocks, size_bytes = self.item_sizes.get(name, (own_blocks, own_bytes))
             part = Part(blocks=blocks * count, size_bytes=size_bytes * count, like=self.leak.blocks)
-            part.name, part.ids, part.count, part.tensors = name, ids, count, [*map(weakref.ref, tensors)]
+            part.name, part.originals, part.count = name, originals, count
+            part.tensors = [*map(weakref.ref, tensors)]
             if blocks > own_blocks and (attached := [each for each in tensors if each.grad_fn is not None]):
                 more = (blocks - own_blocks) * count, (size_bytes - own_bytes) * count
                 part.graphs = Graphs(*more, Anchor.of(attached[0]), witnesses={})

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from oomless.child.fastforward import state
-from oomless.child.fastforward.containers import Repeats, items_in, most_copies, surplus
+from oomless.child.fastforward.containers import Repeats, most_copies, surplus
 from oomless.child.fastforward.graphs import Graphs
 from oomless.child.fastforward.shelves import Shelves
 from oomless.child.tracking.tracker import allocator, inventory
@@ -168,13 +168,16 @@ class Fillers:
                 isinstance(readings[name].subject, Shelves) and readings[name].most
             ):
                 continue  # one list that still grows drives none out, and counting takes long
-            counts = collections.Counter(map(id, items_in(readings[name].container)))
+            container = readings[name].container
+            counted: dict[object, collections.Counter[int]] = {}
             for filler, repeats in (each for each in shared if each[1].name == name):
-                repeats.left = min(surplus(counts, repeats.ids), repeats.count)
-                if repeats.ids <= counts.keys() and filler.is_more_than(repeats.left / repeats.count):
+                ids, core = originals = repeats.originals
+                counts = counted[core] = counted.get(core) or originals.counts_in(container)
+                repeats.left = min(surplus(counts, ids), repeats.count)
+                if ids <= counts.keys() and filler.is_more_than(repeats.left / repeats.count):
                     # Those that have left the container may stand in another.
-                    items = {id(item): item for item in items_in(readings[name].container) if id(item) in repeats.ids}
-                    filler.shrink_to(sum(map(sys.getrefcount, items.values())) / repeats.count)
+                    cores = {id(each): each for each in originals.cores_in(container) if id(each) in ids}
+                    filler.shrink_to(sum(map(sys.getrefcount, cores.values())) / repeats.count)
         return sum(each.blocks_left - len(each.tensors) for each in fillers)
 
     def _like(self, blocks: dict[int, int]) -> list[_Filler]:

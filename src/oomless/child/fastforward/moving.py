@@ -12,7 +12,6 @@ import torch
 
 from oomless.child.fastforward import amounts, containers, stack, state
 from oomless.child.fastforward.state import Kind, Reading
-from oomless.child.fastforward.traced import plain
 from oomless.child.tracking.tracker import allocator
 
 
@@ -39,11 +38,6 @@ def move(reading: Reading, value: Any) -> None:
         stack.field(reading.subject, state.WRAPPERS[type(reading.subject)] or 0).value = whole
         if type(reading.subject) is itertools.islice:
             stack.field(reading.subject, state.ISLICE_NEXT).value += whole - reading.value
-    elif reading.kind is Kind.KEY:
-        entries, shift = list(dict.items(reading.subject)), whole - reading.value
-        reading.subject.clear()
-        for key, item in entries:
-            reading.subject[plain(key) + shift if isinstance(key, int) else key] = item
     elif reading.kind is Kind.AXIS and reading.place is not None and reading.value and 0 < whole != reading.value:
         while whole != reading.value:  # what does not fit is left for the next step to find
             with contextlib.suppress(torch.cuda.OutOfMemoryError), allocator.probing():

@@ -12,10 +12,11 @@ from types import FrameType
 from typing import Any
 
 from oomless.child.device import driver, ram
-from oomless.child.fastforward import containers, extents, files, growth, helper_modules, lockstep, steering
+from oomless.child.fastforward import containers, extents, files, growth, helper_modules, lockstep, stamps, steering
 from oomless.child.fastforward.blanks import Filling
 from oomless.child.fastforward.carrying import Carrier
 from oomless.child.fastforward.clock import clock
+from oomless.child.fastforward.containers import Originals
 from oomless.child.fastforward.contents import contents
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.expressions import expressions
@@ -208,23 +209,22 @@ class Pacer:
         has_resized, followed_bytes = False, ram.followed_bytes
         debt, shares = self._carrier.debt_for(place, landing, sizes), sizes.shares_of_latest
         place.notes.proportion.sizes.clear()
-        changed = (place.snapshot.readings[n] for n, before in place.values.items() if landing.values[n] != before)
-        resized = {id(reading.subject) for reading in changed if reading.kind is Kind.LENGTH}
+        restamping = stamps.moves(place.snapshot.readings, place.values, landing.values)
         # Lists come first, while the counters in them can still be told from other numbers.
         for name, before in sorted(place.values.items(), key=lambda each: each[0] not in self._recorder.growing):
             reading, after = place.snapshot.readings[name], landing.values[name]
             if reading.kind is Kind.LENGTH and reading.most is not None and before <= reading.most:
                 after = min(after, reading.most)  # the last step that adds to it may be one that adds several
-            if reading.kind is Kind.KEY and id(reading.subject) in resized:
-                continue
             if reading.kind is Kind.LENGTH and name in self._recorder.growing and round(after) != before:
                 period = max(math.ceil((after - before) / landing.iterations), 1)
                 period = getattr(place.arrival.runs[-1].changes.get(name), "stride", period)
                 if debt is None:
                     containers.add_to_the_oldest(reading.subject, round(after))
-                ids = self._resize(name, reading, round(after), max(period, 1), shares)
+                moves = restamping.pop(id(reading.subject), [])
+                repeated = self._resize(name, reading, round(after), max(period, 1), shares)
+                originals = Originals.among(repeated, stamps.make(moves))
                 if debt and round(after) > before:
-                    debt.add(name, reading.container, ids, round(after) - before)
+                    debt.add(name, reading.container, originals, round(after) - before)
                 has_resized = True
             elif name in self._recorder.emptied and after < before:
                 with reading.changing() as container:
@@ -233,6 +233,8 @@ class Pacer:
                 continue
             elif reading.kind is Kind.NUMBER or after != before:  # reading ahead may have moved a collator's own count
                 move(reading, after)
+        for moves in restamping.values():
+            stamps.make(moves)
         host_bytes, witness = moved["ram"] - (ram.followed_bytes - followed_bytes), ram.latest and ram.latest()
         if has_resized and host_bytes > 0 and witness is not None:
             ram.count(int(host_bytes), witness)
@@ -248,8 +250,8 @@ class Pacer:
         _count(landing.iterations, round(moved["updates"]), round(moved["passes"]))
         return float(landing.values[meters["clock"]])
 
-    def _resize(self, name: int, reading: Reading, size: int, period: int, shares: Sequence[float]) -> set[int]:
-        """Return the ids of the items that were repeated."""
+    def _resize(self, name: int, reading: Reading, size: int, period: int, shares: Sequence[float]) -> list[Any]:
+        """Return the items that were repeated."""
         if name in self._recorder.replaced and reading.place:  # it may be a row of the data
             reading.subject = copy.copy(reading.subject)
             reading.place.write(reading.subject)

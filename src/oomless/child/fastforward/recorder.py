@@ -32,6 +32,7 @@ from oomless.child.fastforward.scalars import length, scalars
 from oomless.child.fastforward.shelves import ALL
 from oomless.child.fastforward.snapshot import Globals, Snapshot
 from oomless.child.fastforward.sources import Source
+from oomless.child.fastforward.stamps import Stamps
 from oomless.child.fastforward.state import Kind, Reading
 from oomless.child.fastforward.strays import Strays
 from oomless.child.fastforward.traced import Test, TracedInt, is_bystander, plain, tape, traced
@@ -81,7 +82,7 @@ def _drives(iterator: int, running: list[Loop]) -> bool:
 def _may_be_tested(reading: Reading, keys: list[str]) -> bool:
     """Return whether paths may have tested this unseen. A library's losses, rates and logs steer no step."""
     is_counter = type(plain(reading.value)) is int and reading.kind is not Kind.LENGTH
-    return reading.kind not in (Kind.AXIS, Kind.KEY) and (is_counter or syntax.is_named(keys[-1:]))
+    return reading.kind not in (Kind.AXIS, Kind.STAMP) and (is_counter or syntax.is_named(keys[-1:]))
 
 
 class Recorder:
@@ -367,6 +368,8 @@ class Recorder:
                 scalars.follow_length(reading.subject, number)
             if reading.most is not None:
                 limits[name] = reading.most
+        for stamps in (each.subject for each in snapshot.readings.values() if type(each.subject) is Stamps):
+            stamps.trace(values) if stamps.newest in values or stamps.oldest in values else None
         clock.set(values[self.meters["clock"]], f"v[{self.meters['clock']}]")
         clock.readers.update(loop.package for loop in running)
         self.models, self._joins = set(), {}

@@ -1,19 +1,18 @@
 """Keys and logged items that go on as the last ones did, so that a script finds the skipped steps in its history."""
 
 import collections
-import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Reversible, Sequence
+from collections.abc import Mapping, Reversible, Sequence
 from typing import Any
 
-from oomless.child.fastforward import state
+from oomless.child.fastforward import records
 from oomless.child.fastforward.traced import TracedInt, plain
 
 _NUMBERED = re.compile(r"(.*?)(\d+)(\D*)")
 _FEWEST_STRIDES = 2
-_MOST_FIELDS, _MOST_RECORDS = 32, 500_000
+_MOST_RECORDS = 500_000
 
 
 def next_keys(keys: list[Any], count: int) -> list[Any]:
@@ -48,21 +47,10 @@ def _stride(values: Sequence[Any], period: int) -> Any:
     return stride if count >= len(strides) - may_begin_anew and any(map(_is_a_counter, values)) else 0
 
 
-def _fields(item: Any) -> dict[Any, Any]:
+def _fields(item: Any) -> Mapping[Any, Any]:
     """Of a record that holds nothing but numbers and texts, and so no memory."""
-    kind = type(item)
-    is_row = kind in (list, tuple) or (issubclass(kind, tuple) and hasattr(kind, "_make"))
-    fields = item if kind is dict else state.attributes(item) if dataclasses.is_dataclass(kind) else {}
-    fields = dict(enumerate(item[: _MOST_FIELDS + 1])) if is_row else fields
-    are_plain = (each is None or isinstance(each, (int, float, str)) for each in fields.values())
-    return fields if len(fields) <= _MOST_FIELDS and all(are_plain) else {}
-
-
-def _record(kind: Any, fields: dict[Any, Any]) -> Any:
-    if issubclass(kind, (dict, list, tuple)):
-        return fields if kind is dict else getattr(kind, "_make", kind)(fields.values())
-    vars(record := object.__new__(kind)).update(fields)
-    return record
+    fields = records.fields(item)
+    return fields if all(each is None or isinstance(each, (int, float, str)) for each in fields.values()) else {}
 
 
 def _column(numbers: list[Any], stride: Any, count: int) -> list[Any]:
@@ -79,9 +67,9 @@ def next_items(items: Reversible[Any], period: int, count: int) -> list[Any]:
         return _column(latest[-period:], stride, count)
     if count > _MOST_RECORDS or not _fields(latest[-1]):
         return []
-    records = list(map(_fields, latest))
-    fields = {key: [each.get(key) for each in records] for key in records[-1]}
+    recent = list(map(_fields, latest))
+    fields = {key: [each.get(key) for each in recent] for key in recent[-1]}
     strides = {key: stride for key, values in fields.items() if (stride := _stride(values, period))}
     columns = [_column(fields[key][-period:], stride, count) for key, stride in strides.items()]
-    rows = zip(itertools.cycle(records[-period:]), zip(*columns, strict=True))
-    return [_record(type(latest[-1]), record | dict(zip(strides, numbers, strict=True))) for record, numbers in rows]
+    rows = zip(itertools.cycle(latest[-period:]), zip(*columns, strict=True))
+    return [records.replaced(record, dict(zip(strides, numbers, strict=True))) for record, numbers in rows]

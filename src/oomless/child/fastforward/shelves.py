@@ -55,12 +55,12 @@ class Shelves:
     def __setitem__(self, key: tuple[int, int], item: Any) -> None:
         self._lists[key[0]][key[1]] = item
 
-    def fill(self, more: int) -> set[int]:
-        """Repeat each list's last item, as often as its share of all so far. Return the ids of those."""
+    def fill(self, more: int) -> list[Any]:
+        """Repeat each list's last item, as often as its share of all so far. Return those."""
         limits = list(zip(self._lists, self._limits(), strict=True))
         while more > 0 and (open_lists := [(each, limit) for each, limit in limits if len(each) < limit]):
             factor = more / sum(len(each) for each, _ in open_lists)
             for each, limit in open_lists:
                 each.extend([each[-1]] * (count := int(min(math.ceil(len(each) * factor), limit - len(each), more))))
                 more -= count
-        return {id(each[-1]) for each in self._lists}
+        return [each[-1] for each in self._lists]

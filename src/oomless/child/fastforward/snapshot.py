@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from oomless.child.device import shadows
-from oomless.child.fastforward import amounts, queues, stack
+from oomless.child.fastforward import amounts, queues, stack, stamps
 from oomless.child.fastforward.phases import switch_of
 from oomless.child.fastforward.shelves import ALL, Shelves
 from oomless.child.fastforward.state import (
@@ -253,6 +253,8 @@ class Snapshot:
         if base is dict and size and name in self._growing and self._names.of(name, ALL) not in self.readings:
             self._newest_log(name, next(reversed(dict.values(container))), depth)
         if is_left_out:
+            for each in stamps.in_records(container, name, self._names):
+                each.add_to(self.readings)
             return
         if base in (list, tuple):
             if size > 8 and not (place and type(place.holder) is dict and "_modules" in place.holder):
@@ -282,7 +284,7 @@ class Snapshot:
         if any(type(key) is not int for key in newest):
             self.readings[name].most = len(range_of_keys(container)) if isinstance(newest[0], int) else None
         elif newest == sorted(newest, reverse=True):
-            self.readings[self._names.of(name, ("newest",))] = Reading(Kind.KEY, newest[0], subject=container)
+            stamps.of(container, stamps.KEYS, name, self._names).add_to(self.readings)
         elif name in self._growing and newest != sorted(newest):
             self.readings[name].most = len(range_of_keys(container))
 

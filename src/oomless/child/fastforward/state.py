@@ -43,7 +43,7 @@ class Kind(enum.Enum):
     AXIS = enum.auto()  # of a tensor or an array
     LEFT = enum.auto()  # items that a built-in iterator has left, as a negative number, so that it counts up
     COUNT = enum.auto()  # of `enumerate` and its like
-    KEY = enum.auto()  # the newest of a dict, where they rise
+    STAMP = enum.auto()  # the key or counter of a bank's oldest or newest item
     METER = enum.auto()  # a reading of ours, such as the clock
 
 

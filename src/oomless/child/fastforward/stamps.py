@@ -1,0 +1,163 @@
+"""Counters that a bank's items carry, as their keys or in records such as `(step, features)`.
+
+The script may drop or pick items by them. The oldest and the newest are variables, and a jump spreads the rest between.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+from oomless.child.fastforward import containers, records
+from oomless.child.fastforward.paths import Values
+from oomless.child.fastforward.state import Kind, Names, Reading
+from oomless.child.fastforward.traced import NUMBERS, Traced, TracedFloat, TracedInt, plain, tape, text
+
+KEYS = ("keys",)  # in place of a field
+_LOOKED_AT = 4  # at each end
+_MOST_TRACED, _MOST_REWRITTEN = 10_000, 200_000
+
+
+@dataclasses.dataclass
+class Stamps:
+    bank: Any
+    field: Hashable
+    oldest: int  # each of these is a variable
+    newest: int
+    size: int
+
+    def _all(self, order: Callable[[Any], Iterator[Any]] = iter) -> Iterator[Any]:
+        if self.field is KEYS:
+            return order(dict.keys(self.bank))
+        return (records.fields(item).get(self.field) for item in order(containers.items_in(self.bank)))
+
+    @property
+    def ends(self) -> list[Any]:
+        count = min(_LOOKED_AT, self.size // 2)
+        return [*itertools.islice(self._all(), count), *reversed([*itertools.islice(self._all(reversed), count)])]
+
+    def add_to(self, readings: dict[int, Reading]) -> None:
+        first, *_, last = self.ends
+        if type(first) in NUMBERS:
+            readings[self.oldest] = Reading(Kind.STAMP, plain(first))
+            readings[self.newest] = Reading(Kind.STAMP, last, subject=self)
+
+    def trace(self, values: Values) -> None:
+        """For one turn. The nearer end stands for each, since a test of them all changes first at an end."""
+        first, *_, last = self.ends
+        older = f"v[{self.oldest}]" if self.oldest in values else text(plain(first))
+        newer = f"v[{self.newest}]" if self.newest in values else text(plain(last))
+        stamps = list(self._all()) if self.size <= _MOST_TRACED else [first, last]
+        for at, stamp in enumerate(stamps):
+            if isinstance(stamp, Traced):
+                stamp.formula, stamp.turn = older if 2 * at < len(stamps) else newer, tape.turn
+
+
+class Move(NamedTuple):
+    """Of one field's stamps, in a jump."""
+
+    stamps: Stamps
+    shift: Any  # of those that were there
+    before: Any  # the newest
+    after: Any
+
+    def at(self, place: int, stamp: Any, size: int) -> Any:
+        kept = self.stamps.size
+        if place < kept:
+            return _marked(plain(stamp) + self.shift, self.before) if self.shift and type(stamp) in NUMBERS else stamp
+        start = self.before + self.shift
+        return _marked(start + (self.after - start) * (place - kept + 1) / (size - kept), self.before)
+
+
+def _marked(number: Any, like: Any) -> Any:
+    """Only such an object can be traced where it stands."""
+    return TracedInt(round(number)) if isinstance(like, int) else TracedFloat(number)
+
+
+def _are_stamps(numbers: list[Any]) -> bool:
+    """Those of a counter may repeat, as an epoch's do. Plain ones may be ages, which each step adds to."""
+    if not all(type(each) in NUMBERS for each in numbers):
+        return False
+    values = list(map(plain, numbers))
+    if isinstance(numbers[-1], Traced) and values == sorted(values):
+        return True
+    return len(set(values)) == len(values) > 2 and values in (sorted(values), sorted(values, reverse=True))
+
+
+def of(bank: Any, field: Hashable, name: int, names: Names) -> Stamps:
+    """`name` is that of the bank's length."""
+    return Stamps(bank, field, names.of(name, (field, "oldest")), names.of(name, (field, "newest")), len(bank))
+
+
+def in_records(bank: Any, name: int, names: Names) -> list[Stamps]:
+    """Of a bank that holds memory on the card. `series` sees to other logs."""
+    if type(bank) not in (list, collections.deque, dict, collections.OrderedDict) or len(bank) < 2:
+        return []
+    item = next(reversed(containers.items_in(bank)))  # type: ignore[call-overload]
+    fields = [key for key, value in records.fields(item).items() if type(value) in NUMBERS]
+    found = (of(bank, field, name, names) for field in fields) if fields and containers.card_bytes(item) else ()
+    return [each for each in found if _are_stamps(each.ends)]
+
+
+def moves(readings: dict[int, Reading], before: Values, after: Values) -> dict[int, list[Move]]:
+    """Return them by the id of their bank."""
+    found = collections.defaultdict(list)
+    for reading in readings.values():
+        if type(stamps := reading.subject) is Stamps:
+            shift = after[stamps.oldest] - before[stamps.oldest] if stamps.oldest in before else 0
+            newest = plain(reading.value)
+            move = Move(stamps, shift, newest, after[stamps.newest] if stamps.newest in before else newest)
+            is_followed = stamps.field is KEYS or isinstance(reading.value, Traced) or move.after == newest
+            if is_followed and (shift or move.after != newest):  # a row's number would be counted past its range
+                found[id(stamps.bank)].append(move)
+    return found
+
+
+def _move_keys(move: Move) -> None:
+    """Those of new items go on from the old ones already."""
+    bank = move.stamps.bank
+    if type(newest := plain(next(reversed(dict.keys(bank)), None))) is not int:
+        return
+    shift = round(move.after) - newest if move.shift or len(bank) == move.stamps.size else 0
+    kind = TracedInt if len(bank) <= _MOST_TRACED and containers.card_bytes(bank[newest]) else int
+    if shift or kind is TracedInt:
+        entries = list(dict.items(bank))
+        bank.clear()
+        for key, item in entries:
+            bank[kind(plain(key) + shift) if isinstance(key, int) else key] = item
+
+
+def _own_field(items: list[Any]) -> Hashable:
+    """Return the largest in which these two records hold other memory."""
+    first, last = records.fields(items[0]), records.fields(items[-1])
+    return max(last, key=lambda key: (last[key] is not first.get(key)) * containers.card_bytes(last[key]), default=None)
+
+
+@functools.cache
+def _core(field: Hashable) -> Callable[[Any], Any]:
+    return lambda item: records.fields(item).get(field, item)
+
+
+def make(moves: list[Move]) -> Callable[[Any], Any] | None:
+    """In one bank, once it has its size. If its records were made anew, return what those of one item share."""
+    for move in (each for each in moves if each.stamps.field is KEYS):
+        _move_keys(move)
+    moves = [each for each in moves if each.stamps.field is not KEYS]
+    if not moves or not 0 < (size := len(bank := moves[0].stamps.bank)) <= _MOST_REWRITTEN:
+        return None
+    items = list(containers.items_in(bank))
+    own = _own_field(items[: moves[0].stamps.size][-2:])
+    for place in range(0 if any(move.shift for move in moves) else moves[0].stamps.size, size):
+        fields = records.fields(items[place])
+        with contextlib.suppress(KeyError):  # it is of another form
+            stamps = {move.stamps.field: move.at(place, fields[move.stamps.field], size) for move in moves}
+            items[place] = records.replaced(items[place], stamps)
+    if isinstance(bank, dict):
+        bank.update(zip(list(bank), items, strict=True))
+    else:
+        bank.clear()
+        bank.extend(items)
+    return _core(own)
