@@ -17,6 +17,7 @@ from oomless.child.fastforward.loops import Loop
 from oomless.child.fastforward.notes import Notes, Place
 from oomless.child.fastforward.paths import Path
 from oomless.child.fastforward.recorder import Recorder
+from oomless.child.fastforward.repeats import Repeats, fill_in, hand_on
 from oomless.child.fastforward.snapshot import Snapshot
 from oomless.child.fastforward.state import Kind
 from oomless.child.tracking.allocator import LEAST_BLOCK_BYTES
@@ -30,6 +31,21 @@ _HEAD_LAUNCHES = 300  # what the least of steps costs, with all that is done at 
 
 _AMPLE_STEPS = 10
 _MOST_TRIES, _MOST_WAITS = 2, 32
+
+
+def _fill_in(part: Part, snapshot: Snapshot) -> tuple[Repeats | None, float]:
+    """Return the repeats that are left without memory, and the share of the new items that has outlived the step."""
+    holders = [(each, snapshot.readings[each.name]) for each in part.holders if each.name in snapshot.readings]
+    if not holders:
+        return None, 1.0
+    kept = {holder.name: len(holder.originals.repeats_in(reading.container)) for holder, reading in holders}
+    (fullest, reading), *others = sorted(holders, key=lambda each: -kept[each[0].name])
+    with reading.changing():
+        repeats, copies = fill_in(fullest.name, reading.container, fullest.originals, part.size_bytes)
+    for holder, reading in others:
+        with reading.changing():
+            hand_on(copies, reading.container, holder.originals)
+    return repeats, min(kept[fullest.name] / max(each.added for each in part.holders), 1.0) if repeats else 1.0
 
 
 class Carrier:
@@ -227,7 +243,7 @@ class Carrier:
         if not (parts := [due for part in debt.parts if (due := part.due)]):
             return
         for part in parts:
-            if part.name is None and row_caches.give_to_rows(part, debt.leak, self._fillers):
+            if not part.holders and row_caches.give_to_rows(part, debt.leak, self._fillers):
                 self.carried_bytes += int(part.size_bytes)
             else:
                 self._take(part, debt.spread, snapshot)
@@ -240,11 +256,8 @@ class Carrier:
         snapshot.readings[self._recorder.meters["clock"]] = now
 
     def _take(self, part: Part, spread: float, snapshot: Snapshot) -> None:
-        before, repeats, share = allocator.level(), None, 1.0
-        if part.name is not None and part.originals and (reading := snapshot.readings.get(part.name)):
-            with reading.changing():
-                kept, repeats = containers.fill_in(part.name, reading.container, part.originals, part.size_bytes)
-            share = min(kept / part.count, 1.0) if repeats else 1.0
+        before = allocator.level()
+        repeats, share = _fill_in(part, snapshot)
         after, size_bytes = allocator.level(), part.size_bytes * share
         left_bytes = size_bytes - (after.allocated_bytes - before.allocated_bytes)
         if left_bytes > part.size_bytes / 200:

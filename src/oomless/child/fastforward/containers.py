@@ -6,10 +6,8 @@ import copy
 import heapq
 import itertools
 import math
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Reversible, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,51 +26,13 @@ _RISING_KEYS = 8
 _MOST_COPIES, _MANY_BLOCKS = 4000, 10_000
 
 
-class Originals(NamedTuple):
-    """The items that a jump has repeated. A repeat is the item itself, or a record that has the same core."""
-
-    ids: set[int]  # of their cores
-    core: Callable[[Any], Any] | None
-
-    @classmethod
-    def among(cls, items: Iterable[Any], core: Callable[[Any], Any] | None) -> "Originals":
-        return cls(set(map(id, map(core, items) if core else items)), core)
-
-    def cores_in(self, container: Any) -> Iterable[Any]:
-        return map(self.core, items_in(container)) if self.core else items_in(container)
-
-    def counts_in(self, container: Any) -> collections.Counter[int]:
-        return collections.Counter(map(id, self.cores_in(container)))
-
-    def entries_in(self, container: Any) -> Iterator[tuple[Any, Any, int]]:
-        """Yield the place of each that is one of them or a repeat, the item, and the id of its core."""
-        found = zip(_entries(container), map(id, self.cores_in(container)), strict=True)
-        return ((key, item, core) for (key, item), core in found if core in self.ids)
-
-
-@dataclass
-class Repeats:
-    """Items of one container that stand in it many times, with the memory of one."""
-
-    name: int  # of the container's length
-    originals: Originals
-    count: int
-    companions: list["weakref.ref[Any]"]  # a tensor of the newest in each list. Their filler goes with the last.
-    left: int = 0  # that the script has not put other items in place of
-
-
-def surplus(counts: collections.Counter[int], ids: set[int]) -> int:
-    """Return how many items have no memory of their own. One that has the id of an item now gone stands only once."""
-    return sum(max(counts[each] - 1, 0) for each in ids)
-
-
 def most_copies() -> int:
     """Of items, with memory of their own. Filler takes that of the rest, since many blocks slow each look at them."""
     return max(int(_MOST_COPIES / max(allocator.level().blocks / _MANY_BLOCKS, 1) ** 2), 64)
 
 
 @contextlib.contextmanager
-def _spare_keys_apart() -> Iterator[None]:
+def spare_keys_apart() -> Iterator[None]:
     state.SpareKey.is_apart = True
     try:
         yield
@@ -84,7 +44,7 @@ def _lacking_keys(container: dict[Any, Any]) -> list[int]:
     return [key for key in state.range_of_keys(container) if key not in container]
 
 
-@_spare_keys_apart()
+@spare_keys_apart()
 def name_spare_keys(container: dict[Any, Any]) -> None:
     """Once it has as many rows as there can be, later steps replace those."""
     spares = [container.pop(key) for key in list(container) if isinstance(key, state.SpareKey)]
@@ -133,7 +93,7 @@ def _typical(items: Reversible[Any], shares: Sequence[float]) -> Any:
     return recent[min(range(len(sizes)), key=lambda at: abs(sizes[at] - wanted_bytes))]
 
 
-@_spare_keys_apart()
+@spare_keys_apart()
 def resize(container: Any, size: int, period: int, shares: Sequence[float] = ()) -> list[Any]:
     """Bring a container to a size by repeating its last `period` items, which takes no memory. Return those."""
     more = min(size - len(container), _MOST_ITEMS)
@@ -171,26 +131,29 @@ def resize(container: Any, size: int, period: int, shares: Sequence[float] = ())
     return recent
 
 
-def copied(item: Any, depth: int = 4) -> Any:
+def _clone(tensor: Tensor) -> Tensor:
+    if tensor.nbytes == tensor.untyped_storage().nbytes():
+        return tensor.detach().clone()
+    whole = tensor.new_empty(tensor.untyped_storage().nbytes() // tensor.element_size())
+    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def copied(item: Any, twin_of: Callable[[Tensor], Tensor] = _clone, depth: int = 4) -> Any:
     """Return an item like this one, with memory of its own on the card."""
     if isinstance(item, Tensor):
-        if not item.is_cuda or item.layout is not torch.strided or isinstance(item, torch.nn.Parameter):
-            return item
-        if item.nbytes == item.untyped_storage().nbytes():
-            return item.detach().clone()
-        whole = item.new_empty(item.untyped_storage().nbytes() // item.element_size())
-        return whole.as_strided(item.shape, item.stride(), item.storage_offset())
+        is_kept = not item.is_cuda or item.layout is not torch.strided or isinstance(item, torch.nn.Parameter)
+        return item if is_kept else twin_of(item)
     if not depth or next(tensors_of(item), None) is None:
         return item
     if isinstance(item, (tuple, list)):
-        parts = [copied(part, depth - 1) for part in item]
+        parts = [copied(part, twin_of, depth - 1) for part in item]
         return tuple.__new__(type(item), parts) if isinstance(item, tuple) else parts
     if type(item) is collections.deque:
-        return collections.deque((copied(part, depth - 1) for part in item), item.maxlen)
+        return collections.deque((copied(part, twin_of, depth - 1) for part in item), item.maxlen)
     twin = copy.copy(item)
     holder = twin if isinstance(twin, dict) else state.attributes(twin)
     for key, part in list(holder.items()):
-        holder[key] = copied(part, depth - 1)
+        holder[key] = copied(part, twin_of, depth - 1)
     return twin
 
 
@@ -198,7 +161,7 @@ def items_in(container: Any) -> Iterable[Any]:
     return container.values() if isinstance(container, (dict, Shelves)) else container
 
 
-def _entries(container: Any) -> Iterable[tuple[Any, Any]]:
+def entries(container: Any) -> Iterable[tuple[Any, Any]]:
     return container.items() if isinstance(container, (dict, Shelves)) else enumerate(container)
 
 
@@ -214,26 +177,6 @@ def blocks_of(item: Any) -> dict[int, int]:
 
 def card_bytes(item: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_of(item))
-
-
-@_spare_keys_apart()
-def fill_in(name: int, holder: Any, repeated: Originals, most_bytes: float) -> tuple[int, Repeats | None]:
-    """Give repeats memory of their own, the oldest first. Return how many there were, and those that are left."""
-    entries = list(repeated.entries_in(holder))
-    originals = {core: at for at, (*_, core) in reversed(list(enumerate(entries)))}
-    repeats = [(key, item) for at, (key, item, core) in enumerate(entries) if originals[core] != at]
-    if not repeats or next(tensors_of(repeats[-1][1]), None) is None:
-        return len(repeats), None
-    most_bytes += allocator.level().allocated_bytes
-    with contextlib.suppress(torch.cuda.OutOfMemoryError), allocator.probing():
-        for count, (key, item) in enumerate(repeats[: most_copies()]):
-            if count % 8 == 1 and allocator.level().allocated_bytes >= most_bytes:
-                break
-            holder[key] = copied(item)
-    left = max(surplus(repeated.counts_in(holder), repeated.ids), 1)
-    newest = {key[0]: key for key, _ in repeats}.values() if isinstance(holder, Shelves) else [repeats[-1][0]]
-    companions = [weakref.ref(each) for key in newest for each in itertools.islice(tensors_of(holder[key]), 1)]
-    return len(repeats), Repeats(name, repeated, left, companions, left)
 
 
 def renew(bank: Any, count: int) -> bool:

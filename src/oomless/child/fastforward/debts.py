@@ -5,15 +5,16 @@ import itertools
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from oomless.child.fastforward import containers
-from oomless.child.fastforward.containers import Originals
 from oomless.child.fastforward.graphs import Anchor, Graphs
 from oomless.child.fastforward.growth import Leak, are_mostly_live
+from oomless.child.fastforward.repeats import Originals
 from oomless.child.tracking.tracker import allocator, inventory
 
-_ABOUT = 0.9
+_ABOUT, _MOSTLY = 0.9, 0.5
+_LATEST_ITEMS = 256
 
 Blocks = dict[int, int]  # sizes by address
 
@@ -25,18 +26,31 @@ def _blocks_outside(banks: Iterable[Any]) -> Blocks:
     return {address: size for address, size in allocator.snapshot()[0].items() if address not in taken}
 
 
-@dataclass(kw_only=True)
+class Holder(NamedTuple):
+    """A container to which the jump has added."""
+
+    name: int  # the variable that is its length
+    originals: Originals
+    added: int
+    blocks: Blocks  # of the originals
+    latest: set[int]  # the addresses of its latest real items
+
+
+@dataclass(kw_only=True, eq=False)
 class Part:
-    """Its filler goes with the new items of one container, or else with some real blocks of its kind."""
+    """Its filler goes with the new items of its holders, or else with some real blocks of its kind."""
 
     blocks: float
     size_bytes: float
     like: Blocks = field(default_factory=dict)
-    name: int | None = None  # the variable that is the container's length
-    originals: Originals | None = None
-    count: int = 0  # of the new items
+    holders: list[Holder] = field(default_factory=list)
     tensors: list["weakref.ref[Any]"] = field(default_factory=list)  # of the repeated ones
     graphs: Graphs | None = None  # that it includes
+
+    def share_in(self, other: "Part") -> float:
+        """Return the share of an item's bytes that the other's holders have too."""
+        own, theirs = self.holders[0].blocks, set[int]().union(*(each.latest for each in other.holders))
+        return sum(size for address, size in own.items() if address in theirs) / (sum(own.values()) or 1)
 
     @property
     def due(self) -> "Part | None":
@@ -64,20 +78,37 @@ class Debt:
     def add(self, name: int, container: Any, originals: Originals, count: int) -> None:
         """The jump has added so many items, by repeating some."""
         items = [item for _, item, _ in itertools.islice(originals.entries_in(container), len(originals.ids))]
-        if tensors := [tensor for item in items for tensor in containers.tensors_of(item)]:
-            sizes = containers.blocks_of(tensors).values()
-            own_blocks, own_bytes = len(sizes) / len(items), sum(sizes) / len(items)
-            blocks, size_bytes = self.item_sizes.get(name, (own_blocks, own_bytes))
-            part = Part(blocks=blocks * count, size_bytes=size_bytes * count, like=self.leak.blocks)
-            part.name, part.originals, part.count = name, originals, count
-            part.tensors = [*map(weakref.ref, tensors)]
-            if blocks > own_blocks and (attached := [each for each in tensors if each.grad_fn is not None]):
-                more = (blocks - own_blocks) * count, (size_bytes - own_bytes) * count
-                part.graphs = Graphs(*more, Anchor.of(attached[0]), witnesses={})
-            self.parts.append(part)
+        if not (tensors := [tensor for item in items for tensor in containers.tensors_of(item)]):
+            return
+        own, end = containers.blocks_of(tensors), max(len(container) - count, 0)
+        latest = itertools.islice(containers.items_in(container), max(end - _LATEST_ITEMS, 0), end)
+        own_blocks, own_bytes = len(own) / len(items), sum(own.values()) / len(items)
+        blocks, size_bytes = self.item_sizes.get(name, (own_blocks, own_bytes))
+        part = Part(blocks=blocks * count, size_bytes=size_bytes * count, like=self.leak.blocks)
+        part.holders = [Holder(name, originals, count, own, set(own).union(*map(containers.blocks_of, latest)))]
+        part.tensors = [*map(weakref.ref, tensors)]
+        if blocks > own_blocks and (attached := [each for each in tensors if each.grad_fn is not None]):
+            more = (blocks - own_blocks) * count, (size_bytes - own_bytes) * count
+            part.graphs = Graphs(*more, Anchor.of(attached[0]), witnesses={})
+        self.parts.append(part)
+
+    def _join_parts(self) -> None:
+        """Containers may hold the same tensors, as an epoch's list and that of the whole run do."""
+        joined: list[Part] = []
+        for part in sorted(self.parts, key=lambda each: -each.size_bytes):
+            larger = max(joined, key=part.share_in, default=None)
+            if larger is None or (share := part.share_in(larger)) < _MOSTLY:
+                joined.append(part)
+                continue
+            larger.blocks += part.blocks * (1 - share)
+            larger.size_bytes += part.size_bytes * (1 - share)
+            larger.holders += part.holders
+            larger.tensors += part.tensors
+        self.parts = sorted(joined, key=self.parts.index)
 
     def share_out(self, banks: Sequence[Any]) -> None:
         """What steps keep beside their items, such as a graph in a running total, outlives a list that is emptied."""
+        self._join_parts()
         own_blocks, own_bytes = sum(part.blocks for part in self.parts), sum(part.size_bytes for part in self.parts)
         loose = Part(blocks=self.blocks - own_blocks, size_bytes=self.size_bytes - own_bytes)
         outside = functools.cache(lambda: _blocks_outside(banks))

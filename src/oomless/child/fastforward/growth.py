@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from oomless.child.fastforward import state
-from oomless.child.fastforward.containers import Repeats, most_copies, surplus
+from oomless.child.fastforward.containers import most_copies
 from oomless.child.fastforward.graphs import Graphs
+from oomless.child.fastforward.repeats import Repeats, surplus
 from oomless.child.fastforward.shelves import Shelves
 from oomless.child.tracking.tracker import allocator, inventory
 

@@ -16,7 +16,6 @@ from oomless.child.fastforward import containers, extents, files, growth, helper
 from oomless.child.fastforward.blanks import Filling
 from oomless.child.fastforward.carrying import Carrier
 from oomless.child.fastforward.clock import clock
-from oomless.child.fastforward.containers import Originals
 from oomless.child.fastforward.contents import contents
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.expressions import expressions
@@ -36,6 +35,7 @@ from oomless.child.fastforward.planning import Planner
 from oomless.child.fastforward.producers import EVENT
 from oomless.child.fastforward.pulls import pulls
 from oomless.child.fastforward.recorder import Recorder
+from oomless.child.fastforward.repeats import Originals
 from oomless.child.fastforward.rises import rises
 from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.shortfalls import shortfalls
