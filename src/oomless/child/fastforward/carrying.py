@@ -44,7 +44,7 @@ def _fill_in(part: Part, snapshot: Snapshot) -> tuple[Repeats | None, float]:
         repeats, copies = fill_in(fullest.name, reading.container, fullest.originals, part.size_bytes)
     for holder, reading in others:
         with reading.changing():
-            hand_on(copies, reading.container, holder.originals)
+            hand_on(copies, reading.container, holder.originals, min(holder.added / fullest.added, 1))
     return repeats, min(kept[fullest.name] / max(each.added for each in part.holders), 1.0) if repeats else 1.0
 
 

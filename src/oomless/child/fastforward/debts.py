@@ -35,6 +35,10 @@ class Holder(NamedTuple):
     blocks: Blocks  # of the originals
     latest: set[int]  # the addresses of its latest real items
 
+    def share_in(self, other: "Holder") -> float:
+        """Return the share of an item's bytes that the other has too."""
+        return sum(self.blocks[each] for each in self.blocks.keys() & other.latest) / (sum(self.blocks.values()) or 1)
+
 
 @dataclass(kw_only=True, eq=False)
 class Part:
@@ -45,12 +49,14 @@ class Part:
     like: Blocks = field(default_factory=dict)
     holders: list[Holder] = field(default_factory=list)
     tensors: list["weakref.ref[Any]"] = field(default_factory=list)  # of the repeated ones
+    is_attached: bool = False  # one of those, to a graph
     graphs: Graphs | None = None  # that it includes
 
-    def share_in(self, other: "Part") -> float:
-        """Return the share of an item's bytes that the other's holders have too."""
-        own, theirs = self.holders[0].blocks, set[int]().union(*(each.latest for each in other.holders))
-        return sum(size for address, size in own.items() if address in theirs) / (sum(own.values()) or 1)
+    def overlap(self, other: "Part") -> float:
+        if self.is_attached != other.is_attached:  # the graphs go with the list that has them
+            return 0.0
+        pairs = itertools.product(self.holders, other.holders)
+        return max(max(own.share_in(theirs), theirs.share_in(own)) for own, theirs in pairs)
 
     @property
     def due(self) -> "Part | None":
@@ -77,7 +83,7 @@ class Debt:
 
     def add(self, name: int, container: Any, originals: Originals, count: int) -> None:
         """The jump has added so many items, by repeating some."""
-        items = [item for _, item, _ in itertools.islice(originals.entries_in(container), len(originals.ids))]
+        items = originals.items_in(container)
         if not (tensors := [tensor for item in items for tensor in containers.tensors_of(item)]):
             return
         own, end = containers.blocks_of(tensors), max(len(container) - count, 0)
@@ -86,8 +92,9 @@ class Debt:
         blocks, size_bytes = self.item_sizes.get(name, (own_blocks, own_bytes))
         part = Part(blocks=blocks * count, size_bytes=size_bytes * count, like=self.leak.blocks)
         part.holders = [Holder(name, originals, count, own, set(own).union(*map(containers.blocks_of, latest)))]
-        part.tensors = [*map(weakref.ref, tensors)]
-        if blocks > own_blocks and (attached := [each for each in tensors if each.grad_fn is not None]):
+        attached = [each for each in tensors if each.grad_fn is not None]
+        part.tensors, part.is_attached = [*map(weakref.ref, tensors)], bool(attached)
+        if blocks > own_blocks and attached:
             more = (blocks - own_blocks) * count, (size_bytes - own_bytes) * count
             part.graphs = Graphs(*more, Anchor.of(attached[0]), witnesses={})
         self.parts.append(part)
@@ -96,8 +103,8 @@ class Debt:
         """Containers may hold the same tensors, as an epoch's list and that of the whole run do."""
         joined: list[Part] = []
         for part in sorted(self.parts, key=lambda each: -each.size_bytes):
-            larger = max(joined, key=part.share_in, default=None)
-            if larger is None or (share := part.share_in(larger)) < _MOSTLY:
+            larger = max(joined, key=part.overlap, default=None)
+            if larger is None or (share := part.overlap(larger)) < _MOSTLY:
                 joined.append(part)
                 continue
             larger.blocks += part.blocks * (1 - share)

@@ -37,6 +37,15 @@ class Originals(NamedTuple):
         found = zip(entries(container), map(id, self.cores_in(container)), strict=True)
         return ((key, item, core) for (key, item), core in found if core in self.ids)
 
+    def items_in(self, container: Any) -> list[Any]:
+        """Return each once."""
+        found: dict[int, Any] = {}
+        for _, item, core in self.entries_in(container):
+            found.setdefault(core, item)
+            if len(found) == len(self.ids):
+                break
+        return list(found.values())
+
     @spare_keys_apart()
     def repeats_in(self, container: Any) -> list[tuple[Any, Any]]:
         """Return the place of each, and the item."""
@@ -70,7 +79,7 @@ def fill_in(name: int, holder: Any, originals: Originals, most_bytes: float) -> 
     most_bytes += allocator.level().allocated_bytes
     with contextlib.suppress(torch.cuda.OutOfMemoryError), allocator.probing():
         for count, (key, item) in enumerate(repeats[: most_copies()]):
-            if count % 8 == 1 and allocator.level().allocated_bytes >= most_bytes:
+            if count and allocator.level().allocated_bytes >= most_bytes:
                 break
             holder[key] = twin = copied(item)
             copies += tensors_of(twin)
@@ -81,11 +90,13 @@ def fill_in(name: int, holder: Any, originals: Originals, most_bytes: float) -> 
 
 
 @spare_keys_apart()
-def hand_on(copies: list[Tensor], holder: Any, originals: Originals) -> None:
-    """Put the latest of another container's new tensors in the place of this one's repeats."""
+def hand_on(copies: list[Tensor], holder: Any, originals: Originals, share: float) -> None:
+    """Put another container's new tensors in the place of this one's repeats: the latest, of which it has a share."""
     spare: dict[Hashable, list[Tensor]] = collections.defaultdict(list)
     for tensor in copies:
         spare[tensor.shape, tensor.dtype].append(tensor)
+    for key, alike in spare.items():  # spread out, since they keep their segments from being freed
+        spare[key] = [alike[int(at / share)] for at in range(int(len(alike) * share))]
 
     def twin_of(tensor: Tensor) -> Tensor:
         return alike.pop() if (alike := spare[tensor.shape, tensor.dtype]) else tensor
