@@ -25,9 +25,11 @@ def _values(reading: Reading) -> Any:
     """Return those of an array that the user's code names, as NumPy's. None if they are unknown, or too many."""
     if reading.kind is not Kind.AXIS or reading.axis or reading.value < _FEWEST_ROWS or reading.place is None:
         return None
-    array = reading.subject
-    if type(reading.place.key) is not str or not syntax.is_named([reading.place.key]):
-        return None
+    is_named = type(reading.place.key) is str and syntax.is_named([reading.place.key])
+    return known_values(reading.subject) if is_named else None
+
+
+def known_values(array: Any) -> Any:
     if getattr(array, "is_cuda", False):
         array = shadows.read(array) if shadows.is_known(array) else None
     values = numbers(array)
@@ -77,7 +79,7 @@ class Filling:
             (first, before), (last, now) = counts[0], counts[-1]
             if (values := _values(reading)) is not None:
                 more = (now - before) * iterations // (last - first)
-                _write(reading.subject, _filled(values, self.blanks[name], more))
+                write(reading.subject, _filled(values, self.blanks[name], more))
 
 
 def _filled(values: Any, blank: Any, more: int) -> Any:
@@ -90,7 +92,7 @@ def _filled(values: Any, blank: Any, more: int) -> Any:
     return filled
 
 
-def _write(array: Any, values: Any) -> None:
+def write(array: Any, values: Any) -> None:
     if not isinstance(array, torch.Tensor):
         array[...] = values
     elif array.is_cuda:

@@ -235,6 +235,9 @@ class Pacer:
                 move(reading, after)
         for moves in restamping.values():
             stamps.make(moves)
+        for name in place.values:
+            if (reading := place.snapshot.readings[name]).kind is Kind.TALLY:
+                self._recorder.tallies.move(name, reading, landing.values[name])
         host_bytes, witness = moved["ram"] - (ram.followed_bytes - followed_bytes), ram.latest and ram.latest()
         if has_resized and host_bytes > 0 and witness is not None:
             ram.count(int(host_bytes), witness)

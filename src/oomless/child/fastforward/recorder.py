@@ -35,6 +35,7 @@ from oomless.child.fastforward.sources import Source
 from oomless.child.fastforward.stamps import Stamps
 from oomless.child.fastforward.state import Kind, Reading
 from oomless.child.fastforward.strays import Strays
+from oomless.child.fastforward.tallies import Tallies
 from oomless.child.fastforward.traced import Test, TracedInt, is_bystander, plain, tape, traced
 from oomless.child.fastforward.trims import trims
 from oomless.child.script import syntax, user_code
@@ -82,7 +83,7 @@ def _drives(iterator: int, running: list[Loop]) -> bool:
 def _may_be_tested(reading: Reading, keys: list[str]) -> bool:
     """Return whether paths may have tested this unseen. A library's losses, rates and logs steer no step."""
     is_counter = type(plain(reading.value)) is int and reading.kind is not Kind.LENGTH
-    return reading.kind not in (Kind.AXIS, Kind.STAMP) and (is_counter or syntax.is_named(keys[-1:]))
+    return reading.kind not in (Kind.AXIS, Kind.STAMP, Kind.TALLY) and (is_counter or syntax.is_named(keys[-1:]))
 
 
 class Recorder:
@@ -96,7 +97,7 @@ class Recorder:
         self.emptied: dict[int, bool] = {}  # the lists that steps take items from, and whether at the front
         self.banks: set[int] = set()  # the full ones, from which each new item drives the oldest
         self.replaced: set[int] = set()  # the lists in whose place a longer one with other items has come
-        self.rings, self.item_sizes = Rings(), ItemSizes()
+        self.rings, self.item_sizes, self.tallies = Rings(), ItemSizes(), Tallies(self.names)
         self.kept_bytes = 0  # on the card at the latest head, without gradients
         self.models: set[int] = set()  # called in this turn
         self._identities, self._strays = Identities(), Strays()
@@ -151,6 +152,7 @@ class Recorder:
                 snapshot.add(("globals", name), Globals(vars(module), is_running=False))
                 vars(module).setdefault("len", length)
         self._strays.add_to(snapshot, running[0].site, running[0].token)
+        self.tallies.add_to(snapshot)
         snapshot.add("hidden", hidden_counters)
         threads.leave_out_of(snapshot)
         for data in (each.data for each in snapshot.followed.values() if isinstance(each, Source)):

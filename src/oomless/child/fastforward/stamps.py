@@ -15,8 +15,10 @@ from oomless.child.fastforward import containers, records
 from oomless.child.fastforward.paths import Values
 from oomless.child.fastforward.state import Kind, Names, Reading
 from oomless.child.fastforward.traced import NUMBERS, Traced, TracedFloat, TracedInt, plain, tape, text
+from oomless.child.script import syntax
 
 KEYS = ("keys",)  # in place of a field
+_SORTERS = ("heapq", "bisect")
 _LOOKED_AT = 4  # at each end
 _MOST_TRACED, _MOST_REWRITTEN = 10_000, 200_000
 
@@ -28,6 +30,7 @@ class Stamps:
     oldest: int  # each of these is a variable
     newest: int
     size: int
+    is_in_order: bool = True  # if not, they may be serial numbers that break ties, as in a heap
 
     def _all(self, order: Callable[[Any], Iterator[Any]] = iter) -> Iterator[Any]:
         if self.field is KEYS:
@@ -41,9 +44,16 @@ class Stamps:
 
     def add_to(self, readings: dict[int, Reading]) -> None:
         first, *_, last = self.ends
-        if type(first) in NUMBERS:
+        if not self.is_in_order:
+            readings[self.newest] = Reading(Kind.STAMP, 0, subject=self)
+        elif type(first) in NUMBERS:
             readings[self.oldest] = Reading(Kind.STAMP, plain(first))
             readings[self.newest] = Reading(Kind.STAMP, last, subject=self)
+
+    def unused(self) -> Iterator[int]:
+        """Return serial numbers that no item has, the least first."""
+        taken = {plain(each) for each in self._all() if type(each) in NUMBERS}
+        return itertools.filterfalse(taken.__contains__, itertools.count())
 
     def trace(self, values: Values) -> None:
         """For one turn. The nearer end stands for each, since a test of them all changes first at an end."""
@@ -72,6 +82,17 @@ class Move(NamedTuple):
         return _marked(start + (self.after - start) * (place - kept + 1) / (size - kept), self.before)
 
 
+class Numbering(NamedTuple):
+    """Of the items that a jump adds to a heap. Two with one score and one number would compare their tensors."""
+
+    stamps: Stamps
+    numbers: Iterator[int]
+    shift: int = 0
+
+    def at(self, place: int, stamp: Any, size: int) -> Any:
+        return stamp if place < self.stamps.size else next(self.numbers)
+
+
 def _marked(number: Any, like: Any) -> Any:
     """Only such an object can be traced where it stands."""
     return TracedInt(round(number)) if isinstance(like, int) else TracedFloat(number)
@@ -87,6 +108,11 @@ def _are_stamps(numbers: list[Any]) -> bool:
     return len(set(values)) == len(values) > 2 and values in (sorted(values), sorted(values, reverse=True))
 
 
+def _are_serials(numbers: list[Any]) -> bool:
+    are_whole = all(isinstance(each, int) for each in numbers)
+    return are_whole and len(set(map(plain, numbers))) == len(numbers) > 2 and syntax.is_imported(_SORTERS)
+
+
 def of(bank: Any, field: Hashable, name: int, names: Names) -> Stamps:
     """`name` is that of the bank's length."""
     return Stamps(bank, field, names.of(name, (field, "oldest")), names.of(name, (field, "newest")), len(bank))
@@ -99,14 +125,21 @@ def in_records(bank: Any, name: int, names: Names) -> list[Stamps]:
     item = next(reversed(containers.items_in(bank)))  # type: ignore[call-overload]
     fields = [key for key, value in records.fields(item).items() if type(value) in NUMBERS]
     found = (of(bank, field, name, names) for field in fields) if fields and containers.card_bytes(item) else ()
-    return [each for each in found if _are_stamps(each.ends)]
+    stamps = [(each, _are_stamps(each.ends)) for each in found]
+    return [
+        dataclasses.replace(each, is_in_order=is_in_order)
+        for each, is_in_order in stamps
+        if is_in_order or (type(bank) is list and _are_serials(each.ends))
+    ]
 
 
-def moves(readings: dict[int, Reading], before: Values, after: Values) -> dict[int, list[Move]]:
+def moves(readings: dict[int, Reading], before: Values, after: Values) -> dict[int, list[Move | Numbering]]:
     """Return them by the id of their bank."""
-    found = collections.defaultdict(list)
+    found: dict[int, list[Move | Numbering]] = collections.defaultdict(list)
     for reading in readings.values():
-        if type(stamps := reading.subject) is Stamps:
+        if type(stamps := reading.subject) is Stamps and not stamps.is_in_order:
+            found[id(stamps.bank)].append(Numbering(stamps, stamps.unused()))
+        elif type(stamps) is Stamps:
             shift = after[stamps.oldest] - before[stamps.oldest] if stamps.oldest in before else 0
             newest = plain(reading.value)
             move = Move(stamps, shift, newest, after[stamps.newest] if stamps.newest in before else newest)
@@ -141,9 +174,9 @@ def _core(field: Hashable) -> Callable[[Any], Any]:
     return lambda item: records.fields(item).get(field, item)
 
 
-def make(moves: list[Move]) -> Callable[[Any], Any] | None:
+def make(moves: list[Move | Numbering]) -> Callable[[Any], Any] | None:
     """In one bank, once it has its size. If its records were made anew, return what those of one item share."""
-    for move in (each for each in moves if each.stamps.field is KEYS):
+    for move in (each for each in moves if type(each) is Move and each.stamps.field is KEYS):
         _move_keys(move)
     moves = [each for each in moves if each.stamps.field is not KEYS]
     if not moves or not 0 < (size := len(bank := moves[0].stamps.bank)) <= _MOST_REWRITTEN:

@@ -44,6 +44,7 @@ class Kind(enum.Enum):
     LEFT = enum.auto()  # items that a built-in iterator has left, as a negative number, so that it counts up
     COUNT = enum.auto()  # of `enumerate` and its like
     STAMP = enum.auto()  # the key or counter of a bank's oldest or newest item
+    TALLY = enum.auto()  # the sum of an array's, a list's or a dict's counts
     METER = enum.auto()  # a reading of ours, such as the clock
 
 

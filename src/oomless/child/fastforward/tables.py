@@ -7,6 +7,7 @@ import math
 import operator
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from types import FrameType
@@ -21,7 +22,7 @@ from oomless.child.fastforward.entries import entries
 from oomless.child.fastforward.loaders import loaders
 from oomless.child.fastforward.scalars import scalars
 from oomless.child.fastforward.snapshot import Snapshot
-from oomless.child.fastforward.traced import is_live, plain, tape, unboxed
+from oomless.child.fastforward.traced import NUMBERS, is_live, plain, tape, unboxed
 from oomless.child.script import syntax, user_code
 from oomless.runtime.hooks.patching import around, relay
 
@@ -52,7 +53,7 @@ def is_array_of_numbers(value: Any) -> bool:
 
 def _is_of_numbers(table: Any) -> bool:
     if isinstance(table, list):
-        return type(list.__getitem__(table, 0)) in (bool, int, float)
+        return type(list.__getitem__(table, 0)) in (bool, *NUMBERS)
     return state.is_array(table) or type(table) is dict
 
 
@@ -129,7 +130,7 @@ class Tables:
         self._patched: set[type] = set()
         self._measured: dict[tuple[int, int], list[int]] = {}  # by id and length: the rows that must be run
         self._sizes: dict[tuple[int, int], Any] = {}  # the same: of all rows, if they vary
-        self._wanted: dict[tuple[int, bool], dict[Any, list[int]]] = {}  # the same by length, for the tables in use
+        self._wanted: dict[tuple[int, bool], dict[Any, list[int]]] = defaultdict(dict)  # the same, by length
         self._longest: dict[int, list[int]] = {}  # by length: rows that have yet to be handed out
         self._phases: dict[int, Hashable] = {}  # by length: of the run, in which those were last put there
         self._passes: dict[Hashable, Lookups] = {}  # the latest, by the loop's site
@@ -245,7 +246,7 @@ class Tables:
                     stages = [at for at in range(1, size) if rows[at] != rows[at - 1]]
                     wanted += stages if len(stages) <= _MOST_STAGES else _extremes(rows)
                     wanted = [] if self._is_a_log(table, rows) else wanted
-            self._measured[key] = self._wanted.setdefault((size, _is_of_numbers(table)), {})[key] = wanted
+            self._measured[key] = self._wanted[size, _is_of_numbers(table)][key] = wanted
             if wanted and not _is_of_numbers(table):
                 self._await_the_longest(size, wanted)
         return bool(self._measured[key])

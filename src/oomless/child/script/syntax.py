@@ -202,7 +202,7 @@ def _attributes_of_imports(tree: ast.Module) -> Iterator[str]:
             yield node.attr
 
 
-class _InAnyFile:
+class InAnyFile:
     """What a function finds in all of the user's files. A project may have hundreds, and each is read once."""
 
     def __init__(self, find: Callable[[ast.Module], Iterable[object]]) -> None:
@@ -216,7 +216,7 @@ class _InAnyFile:
         return not self._found.isdisjoint(names)
 
 
-is_named = _InAnyFile(words)  # one of these, as a name, an attribute or a key
-is_named_in_a_function = _InAnyFile(words_in_functions)  # the same, for the part that a library can call
-is_taken_from_a_module = _InAnyFile(_attributes_of_imports)  # as in `utils.counter`
-is_imported = _InAnyFile(imported)
+is_named = InAnyFile(words)  # one of these, as a name, an attribute or a key
+is_named_in_a_function = InAnyFile(words_in_functions)  # the same, for the part that a library can call
+is_taken_from_a_module = InAnyFile(_attributes_of_imports)  # as in `utils.counter`
+is_imported = InAnyFile(imported)

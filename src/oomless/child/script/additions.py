@@ -1,0 +1,53 @@
+"""The arrays, lists and dicts whose entries the user's code only ever adds to, as in `counts[label] += 1`."""
+
+import ast
+from collections.abc import Iterator
+
+from oomless.child.script import syntax
+
+_ADDING = ("add_", "index_add_", "scatter_add_", "update")
+
+
+def _name(node: ast.AST) -> str | None:
+    """Of a variable or an attribute, or of the one that this is an entry of."""
+    whole = node.value if isinstance(node, ast.Subscript) else node
+    return getattr(whole, "id", getattr(whole, "attr", None))
+
+
+def _added_to(node: ast.AST) -> ast.expr | None:
+    if isinstance(node, ast.AugAssign):
+        return node.target if isinstance(node.op, ast.Add) else None
+    if isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp) and isinstance(node.value.op, ast.Add):
+        return node.targets[0] if _name(node.targets[0]) in syntax.words(node.value) else None
+    if isinstance(node, ast.Call) and isinstance(method := node.func, ast.Attribute) and node.args:
+        is_numpys = (_name(method.value), method.attr) == ("add", "at")
+        return node.args[0] if is_numpys else method.value if method.attr in _ADDING else None
+    return None
+
+
+def _tallies(tree: ast.Module) -> Iterator[object]:
+    """One with a fixed index is a counter like any other."""
+    for target in filter(None, map(_added_to, syntax.nodes_of(tree))):
+        if not isinstance(getattr(target, "slice", None), ast.Constant):
+            yield _name(target)
+
+
+def _bounded(tree: ast.Module) -> Iterator[object]:
+    """Yield those whose entries are set, added to only under a test of their own, or used as an index."""
+    adding = set(map(_added_to, syntax.nodes_of(tree)))
+    for node in syntax.nodes_of(tree):
+        if isinstance(node, ast.Subscript):
+            yield from map(_name, getattr(node.slice, "elts", [node.slice]))
+            is_all = isinstance(node.slice, ast.Slice)
+            yield from [_name(node)] if syntax.is_stored(node) and not is_all and node not in adding else ()
+        elif isinstance(node, (ast.If, ast.While)):
+            targets = filter(None, map(_added_to, ast.walk(node)))
+            names = syntax.words(node.test)
+            yield from names if syntax.leaves(node.body) else names.intersection(map(_name, targets))
+
+
+_is_added_to, _is_bounded = syntax.InAnyFile(_tallies), syntax.InAnyFile(_bounded)
+
+
+def is_a_tally(name: object) -> bool:
+    return type(name) is str and _is_added_to([name]) and not _is_bounded([name])
