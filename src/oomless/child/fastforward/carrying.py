@@ -18,6 +18,7 @@ from oomless.child.fastforward.notes import Notes, Place
 from oomless.child.fastforward.paths import Path
 from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.repeats import Repeats, fill_in, hand_on
+from oomless.child.fastforward.shelves import Shelves
 from oomless.child.fastforward.snapshot import Snapshot
 from oomless.child.fastforward.state import Kind
 from oomless.child.tracking.allocator import LEAST_BLOCK_BYTES
@@ -247,6 +248,9 @@ class Carrier:
                 self.carried_bytes += int(part.size_bytes)
             else:
                 self._take(part, debt.spread, snapshot)
+        for reading in (each for each in snapshot.readings.values() if isinstance(each.subject, Shelves)):
+            reading.subject.look_again()
+            reading.value = len(reading.subject)
         debt.leak.restart()
         if (level_bytes := allocator.level().allocated_bytes) > self._highest_bytes:
             self._highest_bytes = level_bytes

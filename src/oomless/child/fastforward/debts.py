@@ -1,5 +1,6 @@
 """The memory that a jump has yet to take, and whose it is: that of a container's new items, or of something else."""
 
+import collections
 import functools
 import itertools
 import weakref
@@ -49,11 +50,12 @@ class Part:
     like: Blocks = field(default_factory=dict)
     holders: list[Holder] = field(default_factory=list)
     tensors: list["weakref.ref[Any]"] = field(default_factory=list)  # of the repeated ones
-    is_attached: bool = False  # one of those, to a graph
+    is_attached: bool = False  # one of those, to a graph that goes with this holder alone
+    is_of_lists: bool = False  # which later steps may change one by one
     graphs: Graphs | None = None  # that it includes
 
     def overlap(self, other: "Part") -> float:
-        if self.is_attached != other.is_attached:  # the graphs go with the list that has them
+        if self.is_attached != other.is_attached or self.is_of_lists or other.is_of_lists:
             return 0.0
         pairs = itertools.product(self.holders, other.holders)
         return max(max(own.share_in(theirs), theirs.share_in(own)) for own, theirs in pairs)
@@ -94,6 +96,7 @@ class Debt:
         part.holders = [Holder(name, originals, count, own, set(own).union(*map(containers.blocks_of, latest)))]
         attached = [each for each in tensors if each.grad_fn is not None]
         part.tensors, part.is_attached = [*map(weakref.ref, tensors)], bool(attached)
+        part.is_of_lists = isinstance(items[0], (list, collections.deque))
         if blocks > own_blocks and attached:
             more = (blocks - own_blocks) * count, (size_bytes - own_bytes) * count
             part.graphs = Graphs(*more, Anchor.of(attached[0]), witnesses={})

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from oomless.child.fastforward.traced import Site, conclude, is_watched, site_of, tape, traced
+from oomless.child.fastforward.traced import Site, conclude, is_live, is_watched, site_of, tape, traced
 from oomless.common.user_code import is_ours
 
 Sampler = Callable[[int], list[Any]]  # given how many to draw
@@ -155,7 +155,9 @@ class Draws:
             self.values.setdefault(draw.name, value)
             return value
         self.values[draw.name], self._traced = value, self._traced + 1
-        return traced(value, f"v[{draw.name}]")
+        if is_live(number := traced(value, f"v[{draw.name}]")):
+            number.is_drawn = True
+        return number
 
     def first_of_many(self, value: Any, arguments: list[Any], sample: Sampler) -> Any:
         """The same for the first number of an array, which keeps no trace. Whole numbers may pick rows."""

@@ -17,6 +17,7 @@ from oomless.child.fastforward.blanks import Filling
 from oomless.child.fastforward.carrying import Carrier
 from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.contents import contents
+from oomless.child.fastforward.debts import Debt
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.expressions import expressions
 from oomless.child.fastforward.forecast import Landing
@@ -38,6 +39,7 @@ from oomless.child.fastforward.recorder import Recorder
 from oomless.child.fastforward.repeats import Originals
 from oomless.child.fastforward.rises import rises
 from oomless.child.fastforward.scalars import scalars
+from oomless.child.fastforward.shelves import Shelves
 from oomless.child.fastforward.shortfalls import shortfalls
 from oomless.child.fastforward.skimming import Skimmer
 from oomless.child.fastforward.state import Kind, Reading
@@ -206,38 +208,10 @@ class Pacer:
         place.notes.filling.fill(place.snapshot, landing.iterations)
         moved = {key: landing.values[name] - place.values[name] for key, name in meters.items()}
         sizes = KeptSizes(place, landing, Listed(place, landing, moved["blocks"]))
-        has_resized, followed_bytes = False, ram.followed_bytes
+        followed_bytes = ram.followed_bytes
         debt, shares = self._carrier.debt_for(place, landing, sizes), sizes.shares_of_latest
         place.notes.proportion.sizes.clear()
-        restamping = stamps.moves(place.snapshot.readings, place.values, landing.values)
-        # Lists come first, while the counters in them can still be told from other numbers.
-        for name, before in sorted(place.values.items(), key=lambda each: each[0] not in self._recorder.growing):
-            reading, after = place.snapshot.readings[name], landing.values[name]
-            if reading.kind is Kind.LENGTH and reading.most is not None and before <= reading.most:
-                after = min(after, reading.most)  # the last step that adds to it may be one that adds several
-            if reading.kind is Kind.LENGTH and name in self._recorder.growing and round(after) != before:
-                period = max(math.ceil((after - before) / landing.iterations), 1)
-                period = getattr(place.arrival.runs[-1].changes.get(name), "stride", period)
-                if debt is None:
-                    containers.add_to_the_oldest(reading.subject, round(after))
-                moves = restamping.pop(id(reading.subject), [])
-                repeated = self._resize(name, reading, round(after), max(period, 1), shares)
-                originals = Originals.among(repeated, stamps.make(moves))
-                if debt and round(after) > before:
-                    debt.add(name, reading.container, originals, round(after) - before)
-                has_resized = True
-            elif name in self._recorder.emptied and after < before:
-                with reading.changing() as container:
-                    containers.shorten(container, round(after), self._recorder.emptied[name])
-            elif reading.kind is Kind.AXIS and after < before and name not in self._recorder.joined:
-                continue
-            elif reading.kind is Kind.NUMBER or after != before:  # reading ahead may have moved a collator's own count
-                move(reading, after)
-        for moves in restamping.values():
-            stamps.make(moves)
-        for name in place.values:
-            if (reading := place.snapshot.readings[name]).kind is Kind.TALLY:
-                self._recorder.tallies.move(name, reading, landing.values[name])
+        has_resized = self._move_variables(place, landing, debt, shares)
         host_bytes, witness = moved["ram"] - (ram.followed_bytes - followed_bytes), ram.latest and ram.latest()
         if has_resized and host_bytes > 0 and witness is not None:
             ram.count(int(host_bytes), witness)
@@ -252,6 +226,43 @@ class Pacer:
             shortfalls.note_jump(place.loop, landing.iterations)
         _count(landing.iterations, round(moved["updates"]), round(moved["passes"]))
         return float(landing.values[meters["clock"]])
+
+    def _move_variables(self, place: Place, landing: Landing, debt: Debt | None, shares: Sequence[float]) -> bool:
+        """Return whether a container was resized."""
+        recorder, readings, has_resized = self._recorder, place.snapshot.readings, False
+        restamping = stamps.moves(readings, place.values, landing.values)
+        # Lists come first, while the counters in them can still be told from other numbers.
+        for name, before in sorted(place.values.items(), key=lambda each: each[0] not in recorder.growing):
+            reading, after = readings[name], landing.values[name]
+            if reading.kind is Kind.LENGTH and reading.most is not None and before <= reading.most:
+                after = min(after, reading.most)  # the last step that adds to it may be one that adds several
+            if isinstance(reading.subject, Shelves) and (outer := recorder.names.outer(name)) in place.values:
+                more_lists = landing.values[outer] - place.values[outer]
+                if outer in recorder.growing and reading.subject.come_whole(after - before, more_lists):
+                    continue
+            if reading.kind is Kind.LENGTH and name in recorder.growing and round(after) != before:
+                period = max(math.ceil((after - before) / landing.iterations), 1)
+                period = getattr(place.arrival.runs[-1].changes.get(name), "stride", period)
+                if debt is None:
+                    containers.add_to_the_oldest(reading.subject, round(after))
+                moves = restamping.pop(id(reading.subject), [])
+                repeated = self._resize(name, reading, round(after), max(period, 1), shares)
+                originals = Originals.among(repeated, stamps.make(moves))
+                if debt and round(after) > before:
+                    debt.add(name, reading.container, originals, round(after) - before)
+                has_resized = True
+            elif name in recorder.emptied and after < before:
+                with reading.changing() as container:
+                    containers.shorten(container, round(after), recorder.emptied[name])
+            elif reading.kind is Kind.AXIS and after < before and name not in recorder.joined:
+                continue
+            elif reading.kind is Kind.NUMBER or after != before:  # reading ahead may have moved a collator's own count
+                move(reading, after)
+        for moves in restamping.values():
+            stamps.make(moves)
+        for name in (each for each in place.values if readings[each].kind is Kind.TALLY):
+            recorder.tallies.move(name, readings[name], landing.values[name])
+        return has_resized
 
     def _resize(self, name: int, reading: Reading, size: int, period: int, shares: Sequence[float]) -> list[Any]:
         """Return the items that were repeated."""

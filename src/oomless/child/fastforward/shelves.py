@@ -11,7 +11,7 @@ from torch import Tensor
 from oomless.child.fastforward.thresholds import thresholds
 
 _KINDS = {list, collections.deque}
-_FIRST_LOOKED_AT = 16
+_FIRST_LOOKED_AT, _LAST_LOOKED_AT = 16, 8
 ALL = ("all",)  # the key of their length, in their container's name
 
 
@@ -22,16 +22,26 @@ def _is_on_the_card(item: Any) -> bool:
 class Shelves:
     """Its length leaves out the first item of each list, which comes with a new entry of the container."""
 
-    def __init__(self, lists: Iterable[Any]) -> None:
-        self._lists = list({id(each): each for each in lists if each}.values())
+    def __init__(self, lists: Callable[[], Iterable[Any]]) -> None:
+        self._find = lists
+        self.look_again()
+
+    def look_again(self) -> None:
+        """A list that a jump has repeated counts once, until its repeats are copies."""
+        self._lists = list({id(each): each for each in self._find() if each}.values())
 
     @classmethod
     def among(cls, values: Callable[[], Iterable[Any]]) -> "Shelves | None":
         first = (each for each in itertools.islice(values(), _FIRST_LOOKED_AT) if type(each) in _KINDS and each)
-        return cls(values()) if _is_on_the_card(next(first, [None])[-1]) and {*map(type, values())} <= _KINDS else None
+        return cls(values) if _is_on_the_card(next(first, [None])[-1]) and {*map(type, values())} <= _KINDS else None
 
     def __len__(self) -> int:
         return sum(map(len, self._lists)) - len(self._lists)
+
+    def come_whole(self, more: float, more_lists: float) -> bool:
+        """Return whether new lists bring most of so many new items, as records or each step's layers do."""
+        latest = self._lists[-_LAST_LOOKED_AT:]
+        return more_lists * (sum(map(len, latest)) / len(latest) - 1) > more / 2 > 0
 
     def _limits(self) -> list[float]:
         """A list may have one in the script's tests, as in `if len(bank[label]) < 500`."""

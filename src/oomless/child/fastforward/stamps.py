@@ -100,12 +100,12 @@ def _marked(number: Any, like: Any) -> Any:
 
 def _are_stamps(numbers: list[Any]) -> bool:
     """Those of a counter may repeat, as an epoch's do. Plain ones may be ages, which each step adds to."""
-    if not all(type(each) in NUMBERS for each in numbers):
+    if not all(type(each) in NUMBERS and not getattr(each, "is_drawn", False) for each in numbers):
         return False
     values = list(map(plain, numbers))
     if isinstance(numbers[-1], Traced) and values == sorted(values):
         return True
-    return len(set(values)) == len(values) > 2 and values in (sorted(values), sorted(values, reverse=True))
+    return type(values[0]) is int and len(set(values)) == len(values) > 2 and values in (sorted(values), sorted(values, reverse=True))
 
 
 def _are_serials(numbers: list[Any]) -> bool:

@@ -41,6 +41,7 @@ class _Tally:
     risen: bytes = b""  # the places of the latest gains
     turns: int = 0  # with a gain
     scattered_turns: int = 0  # of those
+    is_by_batches: bool = False  # a turn has added to several entries
     is_erratic: bool = False  # some entries have fallen while the sum rose
 
     def take(self, counts: Any) -> Any:
@@ -57,6 +58,7 @@ class _Tally:
             self.gains, self.rises = self.gains + gains, self.rises + (gains > 0)
             self.unit, risen = min(self.unit, gains[gains > 0].min()), (gains > 0).nonzero()[0]
             self.turns += 1
+            self.is_by_batches |= len(risen) > 1
             self.scattered_turns += (is_an_array and len(risen) > 1) or risen.tobytes() != self.risen
             self.risen = risen.tobytes()
 
@@ -98,6 +100,12 @@ def _write(reading: Reading, before: Any, after: Any) -> None:
             state.Place(reading.subject, key).write(count)
 
 
+def _leave_out_entries(snapshot: Snapshot, table: Any) -> None:
+    """Each would have another formula in each step, and so would a test of it."""
+    for name in [name for name, each in snapshot.readings.items() if each.place and each.place.holder is table]:
+        del snapshot.readings[name]
+
+
 class Tallies:
     def __init__(self, names: state.Names) -> None:
         self._names, self._all = names, dict[int, _Tally]()
@@ -108,6 +116,8 @@ class Tallies:
                 total = self._names.of(name, ("total",))
                 tally = self._all.setdefault(total, _Tally(counts, counts * 0.0, counts * 0.0))
                 tally.note(counts, reading.kind is Kind.AXIS)
+                if reading.kind is Kind.LENGTH and tally.is_scattered and tally.is_by_batches:
+                    _leave_out_entries(snapshot, reading.subject)
                 snapshot.readings[total] = Reading(Kind.TALLY, counts.sum().item(), subject=reading)
 
     def move(self, name: int, reading: Reading, total: float) -> None:

@@ -157,6 +157,7 @@ class Traced:
     is_used = False  # by another traced operation
     is_ranked = False  # against another number, after which `max` or the script may still hand it on
     is_handed_on = False  # to what may take it for a size, and does not only show it
+    is_drawn = False  # at random, just as it is
     is_an_index = False  # of a table whose entries are followed
     box: Any = None  # the scalar of NumPy's that it stands for
     __array_priority__ = -1.0  # such a scalar leaves arithmetic to us, and an array does not

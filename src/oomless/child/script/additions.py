@@ -32,12 +32,13 @@ def _tallies(tree: ast.Module) -> Iterator[object]:
             yield _name(target)
 
 
-def _bounded(tree: ast.Module) -> Iterator[object]:
-    """Yield those whose entries are set, added to only under a test of their own, or used as an index."""
+def _others(tree: ast.Module) -> Iterator[object]:
+    """Yield those whose entries have names, are set, are added to under a test of their own, or serve as an index."""
     adding = set(map(_added_to, syntax.nodes_of(tree)))
     for node in syntax.nodes_of(tree):
         if isinstance(node, ast.Subscript):
             yield from map(_name, getattr(node.slice, "elts", [node.slice]))
+            yield from [_name(node)] if type(getattr(node.slice, "value", None)) is str else ()
             is_all = isinstance(node.slice, ast.Slice)
             yield from [_name(node)] if syntax.is_stored(node) and not is_all and node not in adding else ()
         elif isinstance(node, (ast.If, ast.While)):
@@ -46,8 +47,8 @@ def _bounded(tree: ast.Module) -> Iterator[object]:
             yield from names if syntax.leaves(node.body) else names.intersection(map(_name, targets))
 
 
-_is_added_to, _is_bounded = syntax.InAnyFile(_tallies), syntax.InAnyFile(_bounded)
+_is_added_to, _is_another = syntax.InAnyFile(_tallies), syntax.InAnyFile(_others)
 
 
 def is_a_tally(name: object) -> bool:
-    return type(name) is str and _is_added_to([name]) and not _is_bounded([name])
+    return type(name) is str and _is_added_to([name]) and not _is_another([name])
