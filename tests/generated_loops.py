@@ -230,4 +230,6 @@ def is_decided(report):
 
 def peak_error(fast, full):
     assert is_decided(full), full["reason"] or full["error"]
-    return fast["peak"]["allocated_bytes"] / full["peak"]["allocated_bytes"] - 1 if full["verdict"] == "fits" else 0.0
+    if full["verdict"] == "out_of_memory":  # it was cut short, so only the verdict is compared
+        return 0.0
+    return fast["peak"]["allocated_bytes"] / full["peak"]["allocated_bytes"] - 1

@@ -111,6 +111,8 @@ SHARED = {
     "a slice that each step makes": ("other = bank[-800:]", "pass"),
     "a list that is dropped": ("other.append(bank[-1])", "del other"),
     "the first list, when that is dropped": ("other.append((bank[-1], 1))", "del bank"),
+    "records that are lists": ("other.append([bank[-1], 1])", "del bank"),
+    "slices": ("other.append(bank[-1][:8])", "del bank"),
     "every third": ("number % 3 or other.append(bank[-1])", "del other"),
     "a list for each class": ("classes[number % 10].append(bank[-1])", "del bank"),
 }
@@ -197,3 +199,29 @@ def test_lists_that_steps_add_whole_keep_their_length(project, empty, keeping, u
         {use}
     """
     assert kept_items(project, script) == pytest.approx(1400, abs=10)
+
+
+ON_THE_HOST = {
+    "dicts": ("{'x': torch.empty(1 << 17)}", "each['x'] = each['x'].cuda()"),
+    "arrays": ("[numpy.empty(1 << 17, 'float32')]", "each[0] = torch.from_numpy(each[0]).cuda()"),
+    "objects": ("Entry(0, torch.empty(1 << 17))", "each.features = each.features.cuda()"),
+    "models": ("nn.Sequential(nn.Linear(512, 256, bias=False))", "each.cuda()"),
+    "state dicts": (
+        "collections.OrderedDict((str(key), torch.empty(2048)) for key in range(64))",
+        "each.update({key: value.cuda() for key, value in each.items()})",
+    ),
+}
+
+
+@pytest.mark.parametrize(("kept", "moving"), ON_THE_HOST.values(), ids=ON_THE_HOST)
+def test_items_on_the_host_that_are_moved_to_the_card_in_place_all_count(project, kept, moving):
+    script = f"""
+        import numpy
+        bank = []
+        for _ in range(300):
+            step()
+            bank.append({kept})
+        for each in bank:
+            {moving}
+    """
+    assert kept_items(project, script) == pytest.approx(300, abs=5)

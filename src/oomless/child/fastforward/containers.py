@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from oomless.child.device import placeholders, shadows
-from oomless.child.fastforward import series, state
+from oomless.child.fastforward import series, shells, state
 from oomless.child.fastforward.shelves import Shelves
 from oomless.child.fastforward.traced import plain
 from oomless.child.tracking.allocator import block_bytes
@@ -117,7 +117,8 @@ def resize(container: Any, size: int, period: int, shares: Sequence[float] = ())
     items: Any = items_in(container)
     recent = list(itertools.islice(reversed(items), period))[::-1]
     recent = [_typical(items, shares)] if period == 1 and all(shares or [0]) else recent
-    repeats = itertools.islice(series.next_items(items, period, more) or itertools.cycle(recent), more)
+    cycle = itertools.cycle if any(map(card_bytes, recent)) else shells.cycle
+    repeats = itertools.islice(series.next_items(items, period, more) or cycle(recent), more)
     if not isinstance(container, dict):
         container.extend(repeats)
     else:

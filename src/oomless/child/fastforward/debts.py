@@ -96,7 +96,7 @@ class Debt:
         part.holders = [Holder(name, originals, count, own, set(own).union(*map(containers.blocks_of, latest)))]
         attached = [each for each in tensors if each.grad_fn is not None]
         part.tensors, part.is_attached = [*map(weakref.ref, tensors)], bool(attached)
-        part.is_of_lists = isinstance(items[0], (list, collections.deque))
+        part.is_of_lists = isinstance(items[0], (list, collections.deque)) and len({*map(type, items[0])}) == 1
         if blocks > own_blocks and attached:
             more = (blocks - own_blocks) * count, (size_bytes - own_bytes) * count
             part.graphs = Graphs(*more, Anchor.of(attached[0]), witnesses={})

@@ -89,17 +89,23 @@ def fill_in(name: int, holder: Any, originals: Originals, most_bytes: float) -> 
     return Repeats(name, originals, left, companions, left), copies
 
 
+def _memory_of(tensor: Tensor) -> Hashable:
+    return tensor.untyped_storage().nbytes(), tensor.dtype
+
+
 @spare_keys_apart()
 def hand_on(copies: list[Tensor], holder: Any, originals: Originals, share: float) -> None:
     """Put another container's new tensors in the place of this one's repeats: the latest, of which it has a share."""
     spare: dict[Hashable, list[Tensor]] = collections.defaultdict(list)
     for tensor in copies:
-        spare[tensor.shape, tensor.dtype].append(tensor)
+        spare[_memory_of(tensor)].append(tensor)
     for key, alike in spare.items():  # spread out, since they keep their segments from being freed
         spare[key] = [alike[int(at / share)] for at in range(int(len(alike) * share))]
 
     def twin_of(tensor: Tensor) -> Tensor:
-        return alike.pop() if (alike := spare[tensor.shape, tensor.dtype]) else tensor
+        if not (alike := spare[_memory_of(tensor)]):
+            return tensor
+        return alike.pop().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())  # it may be a slice
 
     for key, item in reversed(originals.repeats_in(holder)[: len(copies)]):
         holder[key] = copied(item, twin_of)

@@ -105,7 +105,11 @@ def _are_stamps(numbers: list[Any]) -> bool:
     values = list(map(plain, numbers))
     if isinstance(numbers[-1], Traced) and values == sorted(values):
         return True
-    return type(values[0]) is int and len(set(values)) == len(values) > 2 and values in (sorted(values), sorted(values, reverse=True))
+    return (
+        type(values[0]) is int
+        and len(set(values)) == len(values) > 2
+        and values in (sorted(values), sorted(values, reverse=True))
+    )
 
 
 def _are_serials(numbers: list[Any]) -> bool:
