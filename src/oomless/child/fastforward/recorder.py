@@ -371,7 +371,7 @@ class Recorder:
             if reading.most is not None:
                 limits[name] = reading.most
         for stamps in (each.subject for each in snapshot.readings.values() if type(each.subject) is Stamps):
-            stamps.trace(values) if stamps.newest in values or stamps.oldest in values else None
+            stamps.trace(values)
         clock.set(values[self.meters["clock"]], f"v[{self.meters['clock']}]")
         clock.readers.update(loop.package for loop in running)
         self.models, self._joins = set(), {}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from oomless.child.fastforward import containers, records
 from oomless.child.fastforward.paths import Values
-from oomless.child.fastforward.state import Kind, Names, Reading
+from oomless.child.fastforward.state import Kind, Names, Reading, length_of
 from oomless.child.fastforward.traced import NUMBERS, Traced, TracedFloat, TracedInt, plain, tape, text
 from oomless.child.script import syntax
 
@@ -27,7 +27,8 @@ _MOST_TRACED, _MOST_REWRITTEN = 10_000, 200_000
 class Stamps:
     bank: Any
     field: Hashable
-    oldest: int  # each of these is a variable
+    length: int  # each of these three is a variable
+    oldest: int
     newest: int
     size: int
     is_in_order: bool = True  # if not, they may be serial numbers that break ties, as in a heap
@@ -46,9 +47,10 @@ class Stamps:
         first, *_, last = self.ends
         if not self.is_in_order:
             readings[self.newest] = Reading(Kind.STAMP, 0, subject=self)
-        elif type(first) in NUMBERS:
+            return
+        readings[self.newest] = Reading(Kind.STAMP, last, subject=self)
+        if type(first) in NUMBERS:
             readings[self.oldest] = Reading(Kind.STAMP, plain(first))
-            readings[self.newest] = Reading(Kind.STAMP, last, subject=self)
 
     def unused(self) -> Iterator[int]:
         """Return serial numbers that no item has, the least first."""
@@ -58,6 +60,8 @@ class Stamps:
     def trace(self, values: Values) -> None:
         """For one turn. The nearer end stands for each, since a test of them all changes first at an end."""
         first, *_, last = self.ends
+        if not self.is_in_order or type(first) not in NUMBERS or values.keys().isdisjoint((self.oldest, self.newest)):
+            return
         older = f"v[{self.oldest}]" if self.oldest in values else text(plain(first))
         newer = f"v[{self.newest}]" if self.newest in values else text(plain(last))
         stamps = list(self._all()) if self.size <= _MOST_TRACED else [first, last]
@@ -73,6 +77,7 @@ class Move(NamedTuple):
     shift: Any  # of those that were there
     before: Any  # the newest
     after: Any
+    is_resized: bool
 
     def at(self, place: int, stamp: Any, size: int) -> Any:
         kept = self.stamps.size
@@ -105,11 +110,8 @@ def _are_stamps(numbers: list[Any]) -> bool:
     values = list(map(plain, numbers))
     if isinstance(numbers[-1], Traced) and values == sorted(values):
         return True
-    return (
-        type(values[0]) is int
-        and len(set(values)) == len(values) > 2
-        and values in (sorted(values), sorted(values, reverse=True))
-    )
+    are_distinct = type(values[0]) is int and len(set(values)) == len(values) > 2
+    return are_distinct and values in (sorted(values), sorted(values, reverse=True))
 
 
 def _are_serials(numbers: list[Any]) -> bool:
@@ -119,7 +121,8 @@ def _are_serials(numbers: list[Any]) -> bool:
 
 def of(bank: Any, field: Hashable, name: int, names: Names) -> Stamps:
     """`name` is that of the bank's length."""
-    return Stamps(bank, field, names.of(name, (field, "oldest")), names.of(name, (field, "newest")), len(bank))
+    oldest, newest = (names.of(name, (field, end)) for end in ("oldest", "newest"))
+    return Stamps(bank, field, name, oldest, newest, length_of(bank))
 
 
 def in_records(bank: Any, name: int, names: Names) -> list[Stamps]:
@@ -128,13 +131,13 @@ def in_records(bank: Any, name: int, names: Names) -> list[Stamps]:
         return []
     item = next(reversed(containers.items_in(bank)))  # type: ignore[call-overload]
     fields = [key for key, value in records.fields(item).items() if type(value) in NUMBERS]
-    found = (of(bank, field, name, names) for field in fields) if fields and containers.card_bytes(item) else ()
-    stamps = [(each, _are_stamps(each.ends)) for each in found]
-    return [
-        dataclasses.replace(each, is_in_order=is_in_order)
-        for each, is_in_order in stamps
-        if is_in_order or (type(bank) is list and _are_serials(each.ends))
-    ]
+    found = []
+    for field in fields if fields and containers.card_bytes(item) else ():
+        if _are_stamps((stamps := of(bank, field, name, names)).ends):
+            found.append(stamps)
+        elif type(bank) is list and _are_serials(stamps.ends):
+            found.append(dataclasses.replace(stamps, newest=names.of(name, (field, "serial")), is_in_order=False))
+    return found
 
 
 def moves(readings: dict[int, Reading], before: Values, after: Values) -> dict[int, list[Move | Numbering]]:
@@ -146,7 +149,8 @@ def moves(readings: dict[int, Reading], before: Values, after: Values) -> dict[i
         elif type(stamps) is Stamps:
             shift = after[stamps.oldest] - before[stamps.oldest] if stamps.oldest in before else 0
             newest = plain(reading.value)
-            move = Move(stamps, shift, newest, after[stamps.newest] if stamps.newest in before else newest)
+            is_resized = stamps.length in before and after[stamps.length] != before[stamps.length]
+            move = Move(stamps, shift, newest, after[stamps.newest] if stamps.newest in before else newest, is_resized)
             is_followed = stamps.field is KEYS or isinstance(reading.value, Traced) or move.after == newest
             if is_followed and (shift or move.after != newest):  # a row's number would be counted past its range
                 found[id(stamps.bank)].append(move)
@@ -158,9 +162,10 @@ def _move_keys(move: Move) -> None:
     bank = move.stamps.bank
     if type(newest := plain(next(reversed(dict.keys(bank)), None))) is not int:
         return
-    shift = round(move.after) - newest if move.shift or len(bank) == move.stamps.size else 0
-    kind = TracedInt if len(bank) <= _MOST_TRACED and containers.card_bytes(bank[newest]) else int
-    if shift or kind is TracedInt:
+    shift = round(move.after) - newest if move.shift or not move.is_resized else 0
+    is_traced = length_of(bank) <= _MOST_TRACED and containers.card_bytes(next(reversed(dict.values(bank))))
+    kind = TracedInt if is_traced else int
+    if shift or is_traced:
         entries = list(dict.items(bank))
         bank.clear()
         for key, item in entries:

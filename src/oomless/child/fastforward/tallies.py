@@ -10,7 +10,7 @@ from oomless.child.fastforward.state import Kind, Reading
 from oomless.child.fastforward.traced import NUMBERS, plain
 from oomless.child.script import additions
 
-_FEWEST_ITEMS, _MOST_ITEMS = 9, 1 << 16  # of a list or a dict. Fewer have paths of their own.
+_LENGTHS = range(9, 1 << 16)  # of a list or a dict. Fewer entries have paths of their own.
 _THIN_SHARE = 0.1  # of the entries that have risen, which did so only once
 _CHANCE = 2  # times the variance that chance alone gives
 _AGREEING = 0.25
@@ -20,14 +20,14 @@ def _counts(reading: Reading) -> Any:
     """Return them as one row of NumPy's, if it has any."""
     if reading.place is None or reading.axis or not additions.is_a_tally(reading.place.key):
         return None
-    if reading.kind is Kind.AXIS:
-        values = blanks.known_values(reading.subject)
-        return values.flatten() if values is not None and values.size > 1 and values.dtype.kind != "b" else None
-    is_table = reading.kind is Kind.LENGTH and isinstance(reading.subject, (list, dict))
-    if not is_table or not _FEWEST_ITEMS <= reading.value <= _MOST_ITEMS:
-        return None
-    items = containers.items_in(reading.subject)
-    return sys.modules["numpy"].array([*map(plain, items)]) if all(type(each) in NUMBERS for each in items) else None
+    values, subject = None, reading.subject
+    if reading.kind is Kind.AXIS and not getattr(subject, "requires_grad", False):
+        values = blanks.known_values(subject)
+    elif reading.kind is Kind.LENGTH and isinstance(subject, (list, dict)) and reading.value in _LENGTHS:
+        items = containers.items_in(subject)
+        if all(type(each) in NUMBERS for each in items):
+            values = sys.modules["numpy"].array([*map(plain, items)])
+    return values.flatten() if values is not None and values.size > 1 and values.dtype.kind in "iuf" else None
 
 
 @dataclass
@@ -90,12 +90,9 @@ def _write(reading: Reading, before: Any, after: Any) -> None:
     if reading.kind is Kind.AXIS:
         blanks.write(reading.subject, after.reshape(reading.subject.shape))
         return
-    now = _counts(reading)
-    if (
-        now is not None
-        and len(now) >= len(after)
-        and any(abs(now[: len(after)] - after) > _AGREEING * abs(after - before) + 1)
-    ):
+    if (now := _counts(reading)) is None or len(now) < len(after):
+        return
+    if (abs(now[: len(after)] - after) > _AGREEING * abs(after - before) + 1).any():
         for (key, _), count in zip(list(containers.entries(reading.subject)), after.tolist(), strict=False):
             state.Place(reading.subject, key).write(count)
 
