@@ -31,6 +31,7 @@ _JOINING_LAUNCHES = 150_000
 _HEAD_LAUNCHES = 300  # what the least of steps costs, with all that is done at its head
 
 _AMPLE_STEPS = 10
+_HIGHER = 1.005
 _MOST_TRIES, _MOST_WAITS = 2, 32
 
 
@@ -53,7 +54,7 @@ class Carrier:
     def __init__(self, recorder: Recorder, fillers: growth.Fillers) -> None:
         self._recorder, self._fillers = recorder, fillers
         self.debt: Debt | None = None
-        self.carried_bytes = self._highest_bytes = 0
+        self.carried_bytes = self._highest_bytes = self._fullest_bytes = 0
         self._gap_bytes = 0.0  # between the blocks that jumps have taken, where no more of them fit
         self.has_renewed = False  # a bank, at this head
         self._jump: tuple[Path | None, int] = None, 0  # at the head before: its path, and its length
@@ -68,6 +69,7 @@ class Carrier:
         self._fillers.drop_stale()
         timeline.settle()
         self._peaks.append(self._meter.take())
+        self._fullest_bytes = max(self._fullest_bytes, allocator.level().allocated_bytes)
 
     def after_snapshot(self, running: list[Loop], depth: int, arrival: Path | None, snapshot: Snapshot) -> None:
         notes: Notes = running[depth].notes
@@ -134,6 +136,16 @@ class Carrier:
         block_bytes = listed.usual_block_bytes or LEAST_BLOCK_BYTES
         weights = {name: size - blocks * block_bytes for name, (blocks, size) in listed.item_sizes.items()}
         return weights | {self._recorder.meters["blocks"]: block_bytes}
+
+    def item_bytes(self, place: Place, far: Landing) -> dict[int, float]:
+        """Of each bank, if these steps empty any."""
+        if not any(path.runs[-1].stride(name) < 0 for path in far.runs for name in self._recorder.growing):
+            return {}
+        return {name: size for name, (_, size) in Listed(place, far, self._blocks(place, far)).item_sizes.items()}
+
+    def is_a_record(self, more_bytes: float) -> bool:
+        """Return whether so much more would be more than was kept at any head."""
+        return more_bytes > 0 and allocator.level().allocated_bytes + more_bytes > self._fullest_bytes * _HIGHER
 
     def limit(self, place: Place, far: Landing) -> float:
         """Return how many iterations can be skipped, and still leave the one that fails to be run."""
@@ -244,7 +256,7 @@ class Carrier:
         if not (parts := [due for part in debt.parts if (due := part.due)]):
             return
         for part in parts:
-            if not part.holders and row_caches.give_to_rows(part, debt.leak, self._fillers):
+            if not part.tensors and row_caches.give_to_rows(part, debt.leak, self._fillers):
                 self.carried_bytes += int(part.size_bytes)
             else:
                 self._take(part, debt.spread, snapshot)
@@ -262,14 +274,15 @@ class Carrier:
     def _take(self, part: Part, spread: float, snapshot: Snapshot) -> None:
         before = allocator.level()
         repeats, share = _fill_in(part, snapshot)
+        companions = repeats.companions if repeats else [] if part.holders else part.tensors
         after, size_bytes = allocator.level(), part.size_bytes * share
         left_bytes = size_bytes - (after.allocated_bytes - before.allocated_bytes)
         if left_bytes > part.size_bytes / 200:
             blocks = max(round(part.blocks * share) - (after.blocks - before.blocks), 0)
-            self._fillers.add(int(left_bytes), blocks, part.like, repeats, part.graphs if repeats else None)
+            self._fillers.add(int(left_bytes), blocks, part.like, companions, repeats, part.graphs if repeats else None)
         own_gap_bytes = min(max(allocator.level().gap_bytes - before.gap_bytes, 0), size_bytes * (spread - 1))
         self._gap_bytes = min(self._gap_bytes, before.gap_bytes) + own_gap_bytes
         gap_bytes = size_bytes * (spread - 1) - own_gap_bytes
         if gap_bytes > size_bytes / 25:  # blocks taken in a row lie closer together
-            self._fillers.add(int(gap_bytes), 0, part.like, repeats)
+            self._fillers.add(int(gap_bytes), 0, part.like, companions, repeats)
         self.carried_bytes += int(size_bytes)

@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from oomless.child.device import placeholders, shadows
 from oomless.child.fastforward import series, shells, state
 from oomless.child.fastforward.shelves import Shelves
+from oomless.child.fastforward.totals import Term
 from oomless.child.fastforward.traced import plain
 from oomless.child.tracking.allocator import block_bytes
 from oomless.child.tracking.tensors import tensors_in
@@ -172,6 +173,8 @@ def tensors_of(item: Any) -> Iterator[Tensor]:
 
 def blocks_of(item: Any) -> dict[int, int]:
     """Return their sizes by address."""
+    if type(item) is Term:
+        return item.blocks
     storages = (each.untyped_storage() for each in tensors_of(item) if type(each) is Tensor)
     return {each.data_ptr(): block_bytes(each.nbytes()) for each in storages}
 

@@ -12,6 +12,7 @@ from oomless.child.fastforward import containers
 from oomless.child.fastforward.graphs import Anchor, Graphs
 from oomless.child.fastforward.growth import Leak, are_mostly_live
 from oomless.child.fastforward.repeats import Originals
+from oomless.child.fastforward.totals import Term
 from oomless.child.tracking.tracker import allocator, inventory
 
 _ABOUT, _MOSTLY = 0.9, 0.5
@@ -58,7 +59,7 @@ class Part:
         if self.is_attached != other.is_attached or self.is_of_lists or other.is_of_lists:
             return 0.0
         pairs = itertools.product(self.holders, other.holders)
-        return max(max(own.share_in(theirs), theirs.share_in(own)) for own, theirs in pairs)
+        return max((max(own.share_in(theirs), theirs.share_in(own)) for own, theirs in pairs), default=0.0)
 
     @property
     def due(self) -> "Part | None":
@@ -101,6 +102,12 @@ class Debt:
             more = (blocks - own_blocks) * count, (size_bytes - own_bytes) * count
             part.graphs = Graphs(*more, Anchor.of(attached[0]), witnesses={})
         self.parts.append(part)
+
+    def add_terms(self, name: int, latest: Term, count: int) -> None:
+        """The jump has added so many to a running total."""
+        if name in self.item_sizes:
+            blocks, size_bytes = (each * count for each in self.item_sizes[name])
+            self.parts.append(Part(blocks=blocks, size_bytes=size_bytes, like=latest.blocks, tensors=[latest.largest]))
 
     def _join_parts(self) -> None:
         """Containers may hold the same tensors, as an epoch's list and that of the whole run do."""

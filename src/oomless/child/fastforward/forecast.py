@@ -51,6 +51,7 @@ class Outlook:
     covered: int = 0  # iterations
     runs: collections.Counter[Path] = field(default_factory=collections.Counter)
     crest: int = 0  # the last of them with the most memory in use
+    fullest: tuple[float, int] = 0.0, 0  # how many more bytes the banks hold at most, and the last turn with so many
     is_at_end: bool = False  # of the loop
     last_turns: dict[Path, int] = field(default_factory=dict)  # the last iteration in which each path is taken
     tops: dict[tuple[Path, Hashable], Top] = field(default_factory=dict)  # of each quantity and product
@@ -173,6 +174,7 @@ class Forecast:
         self.seconds = math.inf  # for one run; the loop then lands, and another forecast follows
         self._deadline_seconds = math.inf
         self.weights = {blocks: 1.0}  # by variable: how much memory goes with it
+        self.item_bytes: dict[int, float] = {}  # by the variable that is a bank's length
         self._blocks = blocks  # the variable that counts those in use on the card
         self._vector: set[int] = set()  # the variables that a leap follows
         self._log: dict[Path, list[Any]] | None = None  # rows of `Steps`, single ones and tables
@@ -207,7 +209,7 @@ class Forecast:
         values, head, depth = self._idle | start, self._head, self._arrival.ends_turn_of
         outlook, path, taken, pause = Outlook(), self._arrival, 0, _SHORTEST_PAUSE
         self._deadline_seconds, self._vector = time.process_time() + self.seconds, self.live | bounds.keys()
-        most_load = self._load(values)
+        most_load, banked_bytes = self._load(values), self._banked_bytes(values)
         while outlook.covered < most:
             self._draw(draws.get(head, {}), values)
             program, sizes = self._take(programs.get(head, []), values, path)
@@ -225,6 +227,8 @@ class Forecast:
             path, head = program.path, program.path.target
             outlook.last_turns[path] = outlook.covered
             outlook.runs[path] += 1
+            if self.item_bytes:
+                outlook.fullest = max(outlook.fullest, (self._banked_bytes(values) - banked_bytes, outlook.covered))
             outlook.covered += path.ends_turn_of == depth
             if path.ends_turn_of == depth and (load := self._load(values)) >= most_load:
                 most_load, outlook.crest = load, outlook.covered
@@ -254,6 +258,9 @@ class Forecast:
 
     def _load(self, values: Values) -> Any:
         return sum([values.get(name, 0) * weight for name, weight in self.weights.items()])
+
+    def _banked_bytes(self, values: Values) -> Any:
+        return sum([values.get(name, 0) * size_bytes for name, size_bytes in self.item_bytes.items()])
 
     def turns(self, start: Values) -> Iterator[Values]:
         """Yield the variables after each iteration that is covered."""

@@ -129,6 +129,7 @@ class _Filler:
     tensors: list[Tensor]
     blocks: int  # that it stands for
     witnesses: dict[int, int]  # it goes when most of their bytes do
+    companions: list["weakref.ref[Any]"]  # or with the last of these
     repeats: Repeats | None
     share: float = 1.0  # of the bytes that it had at first
     graphs: Graphs | None = None
@@ -200,13 +201,19 @@ class Fillers:
             blocks -= released
 
     def add(
-        self, size_bytes: int, blocks: int, like: dict[int, int], repeats: Repeats | None, graphs: Graphs | None = None
+        self,
+        size_bytes: int,
+        blocks: int,
+        like: dict[int, int],
+        companions: list["weakref.ref[Any]"],
+        repeats: Repeats | None,
+        graphs: Graphs | None = None,
     ) -> None:
         """Take the memory that skipped steps would have kept. What does not fit is left for the next step to find."""
         devices = allocator.devices()
         if len(devices) > 1:
             devices.sort(key=lambda device: -len(like.keys() & allocator.snapshot(device)[0].keys()))
-        filler = _Filler([], blocks, {} if repeats else like, repeats, graphs=graphs)
+        filler = _Filler([], blocks, {} if repeats or companions else like, companions, repeats, graphs=graphs)
         sizes = itertools.islice(itertools.cycle(like.values()), min(blocks, most_copies()))
         filler.tensors = filler_tensors(size_bytes, sizes, torch.device("cuda", devices[0]))
         self._fillers.append(filler)
@@ -215,7 +222,7 @@ class Fillers:
 
     def _await_a_companion(self, filler: _Filler) -> bool:
         """Return whether one is left."""
-        for reference in filler.repeats.companions if filler.repeats else ():
+        for reference in filler.companions:
             if (companion := reference()) is not None:
                 weakref.finalize(companion, self._outlive_repeats, filler).atexit = False
                 return True

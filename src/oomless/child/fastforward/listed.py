@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
-from oomless.child.fastforward import containers, state
+from oomless.child.fastforward import containers, graphs, state
 from oomless.child.fastforward.forecast import Landing
 from oomless.child.fastforward.notes import Place
 from oomless.child.fastforward.paths import Path, Run
@@ -29,6 +29,19 @@ def _own_blocks(container: Any) -> tuple[list[list[int]], bool]:
     sizes = [[size for address, size in each.items() if address not in first] for each in others]
     has_graphs = any(tensor.grad_fn is not None for tensor in containers.tensors_of([sample[0], sample[-1]]))
     return [[*first.values()]] if len(sample) == 2 else sizes, has_graphs
+
+
+def _latest(container: Any, count: int) -> list[Any]:
+    items: Any = containers.items_in(container)
+    return list(itertools.islice(reversed(items), count))[::-1]
+
+
+def _saved_for(container: Any, banks: list[Any]) -> list[int]:
+    """Return the blocks that its latest item has in its graph alone. The item before claims the weights."""
+    held = set[int]().union(*(containers.blocks_of(item) for bank in banks for item in _latest(bank, _LAST_ITEMS)))
+    attached = ([each for each in containers.tensors_of(item) if each.grad_fn] for item in _latest(container, 2))
+    claims = [{at: size for each in tensors for at, size in graphs.claimed_by(each).items()} for tensors in attached]
+    return [size for at, size in claims[-1].items() if at not in held]
 
 
 def _totals(kept: Iterable[tuple[Kept, int]]) -> Kept:
@@ -76,18 +89,20 @@ class Listed:
                 if items and all(items):
                     self._items[name] = place.notes.items[name] = items
                     with_graphs += [name] * has_graphs
+        banks = [place.snapshot.readings[name].subject for name in self._items]
         for name in with_graphs:
-            graph = self._graph(name, with_graphs)
+            if (graph := self._graph(name, with_graphs)) is None:
+                graph = _saved_for(place.snapshot.readings[name].subject, banks)
             self._items[name] = place.notes.items[name] = [item + graph for item in self._items[name]]
         return self._items
 
-    def _graph(self, name: int, with_graphs: list[int]) -> list[int]:
-        """Return the blocks of an item's: what steps keep only if they add one. None if another list may share it."""
+    def _graph(self, name: int, with_graphs: list[int]) -> list[int] | None:
+        """Return the blocks of an item's: what steps keep only if they add one. None if the steps do not tell."""
         paths = [path for path, _ in self._runs.most_common()]
         if (adding := next((path for path in paths if _added(path, name)), None)) is None:
-            return []
+            return None
         if sum(_added(adding, each) > _added(paths[0], each) * (adding is not paths[0]) for each in with_graphs) > 1:
-            return []
+            return None
         blocks, size_bytes = self._usually_beside(adding)
         if adding is not paths[0]:
             usual_blocks, usual_bytes = _totals([(self._usually_beside(paths[0]), 1)])

@@ -45,6 +45,7 @@ from oomless.child.fastforward.skimming import Skimmer
 from oomless.child.fastforward.state import Kind, Reading
 from oomless.child.fastforward.tables import longest_rows_in_reach, tables
 from oomless.child.fastforward.timers import timers
+from oomless.child.fastforward.totals import Terms
 from oomless.child.fastforward.traced import tape
 from oomless.child.tracking.tracker import inventory, modules, timeline
 from oomless.protocol.channel import channel
@@ -240,7 +241,11 @@ class Pacer:
                 more_lists = landing.values[outer] - place.values[outer]
                 if outer in recorder.growing and reading.subject.come_whole(after - before, more_lists):
                     continue
-            if reading.kind is Kind.LENGTH and name in recorder.growing and round(after) != before:
+            if type(reading.subject) is Terms:
+                if debt and round(after) > before > 0:
+                    debt.add_terms(name, reading.subject[-1], round(after) - before)
+                reading.subject.resize(round(after))
+            elif reading.kind is Kind.LENGTH and name in recorder.growing and round(after) != before:
                 period = max(math.ceil((after - before) / landing.iterations), 1)
                 period = getattr(place.arrival.runs[-1].changes.get(name), "stride", period)
                 if debt is None:

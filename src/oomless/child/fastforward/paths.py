@@ -230,6 +230,14 @@ def _leave_out_returns(run: Run, last: Run, watched: set[int]) -> None:
                 run.changes[name] = last.changes[name]
 
 
+def _keep_cuts(run: Run, last: Run) -> None:
+    """A step that empties a list may find it empty already. The rule still holds."""
+    for name, change in last.changes.items():
+        is_a_cut = change.kind is Kind.LENGTH and (change.stride < 0 or change.formula == "0")
+        if is_a_cut and name not in run.changes and run.values.get(name) == change.after == 0:
+            run.changes[name] = Change(Kind.LENGTH, 0, 0, "0")
+
+
 def _are_alike(earlier: list[Test], later: list[Test]) -> bool:
     """A later test may name a variable that was taken for a constant before."""
     pairs = zip(map(condition, earlier), map(condition, later), strict=False)
@@ -300,6 +308,7 @@ class Path:
         self.passed_over = 0
         if last is not None:
             _leave_out_returns(run, last, watched)
+            _keep_cuts(run, last)
         self.rise_bytes = max(run.work_bytes - self.work_bytes, 0) if last else 0
         is_larger = run.work_bytes > self.work_bytes * 1.01 and not run.is_data_varied
         launches = [each.launches for each in self.runs][:-1]  # which may go with the data, as in a loop over tokens

@@ -24,6 +24,7 @@ from oomless.child.fastforward.state import COUNTDOWNS, Kind
 from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.tables import tables
 from oomless.child.fastforward.timers import timers
+from oomless.child.fastforward.totals import Terms
 from oomless.child.fastforward.traced import plain
 from oomless.child.script import syntax
 from oomless.child.tracking.tracker import allocator
@@ -48,6 +49,14 @@ def _force_draws(place: Place, outlook: Outlook, skipped: int) -> None:
     if outlook.is_stopped and outlook.covered and turns <= max(place.notes.shortest_jump, 4) + 1:
         drawn = beats.draws_for_large_batches(outlook.runs)
         draws.force({name: None for name, value in drawn.items() if value is None}, 1 if outlook.draws else turns)
+
+
+def _last_reset(place: Place, outlook: Outlook) -> float:
+    """Return the turn in which a running total last begins anew, if it may end up shorter. No jump can shorten it."""
+    totals = (name for name in place.values if type(place.snapshot.readings[name].subject) is Terms)
+    shorter = [name for name in totals if any(each.values[name] < place.values[name] for each in outlook.landings)]
+    turns = (turn for path, turn in outlook.last_turns.items() if any(path.runs[-1].stride(n) < 0 for n in shorter))
+    return max(turns, default=math.inf)
 
 
 class Planner:
@@ -100,7 +109,7 @@ class Planner:
             bounds[self._recorder.meters["clock"]] = due
         forecast, steady = self.forecast(place), notes.is_near_failure
         place.item_bytes = self._item_bytes(copy.copy(forecast), place.values)  # a copy, which has no time limit
-        forecast.weights = notes.weights or forecast.weights
+        forecast.weights, forecast.item_bytes = notes.weights or forecast.weights, notes.item_bytes
         seconds = self._seconds.get(place.loop.site, _MOST_SECONDS)
         forecast.seconds, began = max(seconds, notes.turn_seconds * 3), time.process_time()
         outlook = forecast.run(place.values, bounds, most, steady)
@@ -119,6 +128,9 @@ class Planner:
             _force_draws(place, outlook, 0)
             return None
         far = outlook.landings[-1]
+        if (sizes := self._carrier.item_bytes(place, far)).keys() - forecast.item_bytes.keys():
+            forecast.item_bytes = notes.item_bytes = sizes
+            outlook = forecast.run(place.values, bounds, most, steady)
         if place.held and (fed := feeding(place.arrival, place.snapshot)):
             fed.data.held = place.held
         if far.values[blocks] > place.values[blocks] and notes.turn_heads == 1 and not most_skimmed:
@@ -133,6 +145,9 @@ class Planner:
         is_worthwhile = outlook.landings and outlook.landings[-1].iterations >= notes.shortest_jump
         if is_worthwhile and not most_skimmed and self._data.bound(place, outlook.landings[-1], bounds, self._phase):
             outlook = forecast.run(place.values, bounds, most, steady)
+        for find_turn in (self._fullest_turn, _last_reset, _last_reset):  # one total's reset may be amid another's
+            if (turn := find_turn(place, outlook)) < outlook.covered:
+                outlook = forecast.run(place.values, bounds, most := turn, steady)
         landing = self._land(place, outlook, self._lead(place, outlook, forecast, is_growing), crest)
         if landing is not None and (
             loaders.needs_another_pass(notes.passes, landing.iterations)
@@ -150,6 +165,12 @@ class Planner:
             factor = 4 if landing and landing.iterations * 8 > foreseen else 0.25
             self._seconds[place.loop.site] = min(max(seconds * factor, _LEAST_SECONDS), _MOST_SECONDS)
         return landing
+
+    def _fullest_turn(self, place: Place, outlook: Outlook) -> float:
+        """Banks that are emptied at different times may be fullest together in one that would be skipped."""
+        more_bytes, turn = outlook.fullest
+        is_skipped = turn < outlook.covered - (not place.loop.is_over_epochs)  # a step's lead is run anyway
+        return turn if is_skipped and self._carrier.is_a_record(more_bytes) else math.inf
 
     def _item_bytes(self, forecast: Forecast, values: Values) -> Callable[[int, Landing], float | None]:
         blocks = self._recorder.meters["blocks"]

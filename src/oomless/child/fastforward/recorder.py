@@ -36,6 +36,7 @@ from oomless.child.fastforward.stamps import Stamps
 from oomless.child.fastforward.state import Kind, Reading
 from oomless.child.fastforward.strays import Strays
 from oomless.child.fastforward.tallies import Tallies
+from oomless.child.fastforward.totals import Totals
 from oomless.child.fastforward.traced import Test, TracedInt, is_bystander, plain, tape, traced
 from oomless.child.fastforward.trims import trims
 from oomless.child.script import syntax, user_code
@@ -100,7 +101,7 @@ class Recorder:
         self.rings, self.item_sizes, self.tallies = Rings(), ItemSizes(), Tallies(self.names)
         self.kept_bytes = 0  # on the card at the latest head, without gradients
         self.models: set[int] = set()  # called in this turn
-        self._identities, self._strays = Identities(), Strays()
+        self._identities, self._strays, self._totals = Identities(), Strays(), Totals(self.names)
         self._latest: Values = {}  # of all that was ever read
         self._in_reach: set[int] = set()  # at the latest head
         # In this turn: an axis and its size before and after `cat`, with the addresses of the results.
@@ -153,6 +154,7 @@ class Recorder:
                 vars(module).setdefault("len", length)
         self._strays.add_to(snapshot, running[0].site, running[0].token)
         self.tallies.add_to(snapshot)
+        self._totals.add_to(snapshot.readings, snapshot.attached)
         snapshot.add("hidden", hidden_counters)
         threads.leave_out_of(snapshot)
         for data in (each.data for each in snapshot.followed.values() if isinstance(each, Source)):

@@ -25,6 +25,7 @@ from oomless.child.fastforward.shelves import Shelves
 from oomless.child.fastforward.snapshot import Snapshot
 from oomless.child.fastforward.sources import Source
 from oomless.child.fastforward.state import Kind, Reading
+from oomless.child.fastforward.totals import Terms
 from oomless.child.fastforward.traced import plain
 from oomless.child.script import syntax
 
@@ -100,7 +101,9 @@ class Skim:
             value, is_named = self._start.get(name), syntax.is_named(recorder.names.keys(name)[-1:])
             if is_named and reading.kind is Kind.NUMBER and type(value) is int and reading.place:
                 self._counters[name] = reading.place, value
-            elif is_named and reading.kind is Kind.LENGTH and type(reading.subject) not in (state.Slots, Shelves):
+            elif (
+                is_named and reading.kind is Kind.LENGTH and type(reading.subject) not in (state.Slots, Shelves, Terms)
+            ):
                 self._lengths[name] = reading
 
     def cuts_off(self, frame: FrameType, inputs: Sequence[Tensor]) -> bool:

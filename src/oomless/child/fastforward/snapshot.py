@@ -68,6 +68,7 @@ class Snapshot:
         self.followed: dict[int, Followed] = {}
         self.tables: dict[int, Any] = {}  # lists and the like, in which a loop may look its batches up
         self.dictionaries: list[dict[Any, Any]] = []  # too large to look into
+        self.attached: dict[int, torch.Tensor] = {}  # to a graph
         self.cache_room = 0  # entries that the small caches of `lru_cache` can still take
         self.flags: Flags = {}
         self.switches: dict[int, Hashable] = {}  # of all that the user's code names
@@ -215,6 +216,8 @@ class Snapshot:
         is_plain = is_tensor and not array.is_nested and shadows.unwrapped(array) is array
         if issubclass(type(array), torch.Tensor) and not is_plain:
             return
+        if is_tensor and array.requires_grad and not array.is_leaf:
+            self.attached[name] = array
         for axis, size in enumerate(shape := array.shape):
             self.readings[self._names.of(name, axis)] = Reading(Kind.AXIS, size, place, array, axis)
         if len(shape) == 1 and not (is_tensor and array.is_cuda):
