@@ -107,3 +107,38 @@ def test_list_of_counts_is_no_table_of_rows_once_its_first_has_changed(project):
             step(TOO_LONG if min(counts) > 7000 else 16)
     """
     assert project.rehearse(SETUP, DATA, script).failure
+
+
+QUOTAS = {
+    "an array": ("numpy.zeros(20, int)", "if counts[label] < 100: counts[label] += 1; keep()"),
+    "a list": ("[0] * 20", "if counts[label] < 100: counts[label] += 1; keep()"),
+    "a dict": ("{}", "if counts.get(label, 0) < 100: counts[label] = counts.get(label, 0) + 1; keep()"),
+}
+
+
+@pytest.mark.parametrize(("empty", "adding"), QUOTAS.values(), ids=QUOTAS)
+def test_bank_ends_when_each_class_has_its_quota(project, empty, adding):
+    script = f"""
+        counts, bank = {empty}, []
+        def keep():
+            bank.append(torch.empty(1 << 14, device="cuda"))
+        for batch in labels(20):
+            step()
+            for label in batch.tolist():
+                {adding}
+    """
+    outcome = project.rehearse(SETUP, DATA, script).fits()
+    assert outcome.peak_bytes == pytest.approx((17 << 20) + (20 * 100 << 16), rel=0.02)
+    assert outcome.report["steps_run"] < 400
+
+
+def test_counts_move_though_a_test_of_their_sum_may_leave_the_step(project):
+    script = """
+        counts = torch.zeros(10)
+        for batch in labels(10):
+            counts += torch.bincount(batch, minlength=10)
+            if counts.sum() == 0:
+                continue
+            step(TOO_LONG if counts.min() > 14_000 else 16)
+    """
+    assert project.rehearse(SETUP, DATA, script).failure

@@ -126,9 +126,14 @@ class Draws:
     def is_wanted(self) -> bool:
         return bool(tape.turn) and not self.are_left_alone and is_watched(caller())
 
-    def _hand_out(self, value: Any, arguments: list[Any], extremes: Callable[[], list[Any]]) -> tuple[_Draw, Any]:
+    def _hand_out(
+        self, value: Any, arguments: list[Any], extremes: Callable[[], list[Any]], sample: Sampler | None = None
+    ) -> tuple[_Draw, Any]:
+        """A number has a `sample`. A large one that it has yet to take is of this distribution, and not of the last."""
         site = site_of(caller())
         draw = self._draws[site] = self._draws.get(site) or _Draw(self.name_of(site))
+        if sample is not None:
+            draw.sample, draw.is_a_number = sample, True
         pairs = zip(arguments, draw.arguments, strict=False)
         if any(type(now) is type(then) is int and now > then + _MOST_VALUES for now, then in pairs):
             draw.waiting = draw.waiting or [lambda: draw.extremes[0]]  # its range has widened over a jump
@@ -149,8 +154,7 @@ class Draws:
     def follow(self, value: Any, arguments: list[Any], sample: Sampler) -> Any:
         """Return the number to hand out in place of one that was drawn. Equal arguments mean the same distribution."""
         with self.left_alone():
-            draw, value = self._hand_out(value, arguments, functools.partial(_extremes, sample))
-        draw.sample, draw.is_a_number = sample, True
+            draw, value = self._hand_out(value, arguments, functools.partial(_extremes, sample), sample)
         if draw.name in self.values or self._traced >= _MOST_TRACED or draw.erratic_turns >= _MOST_ERRATIC:
             self.values.setdefault(draw.name, value)
             return value

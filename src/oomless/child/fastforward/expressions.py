@@ -12,13 +12,15 @@ import math
 import re
 import sys
 import time
+import weakref
 from collections.abc import Hashable, Sequence
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from oomless.child.fastforward import amounts, extents, paths, state, traced
+from oomless.child.fastforward import amounts, extents, paths, stages, state, torch_calls, traced
 from oomless.child.fastforward.clock import WALL_ORIGIN_SECONDS, clock
 from oomless.child.fastforward.contents import contents
 from oomless.child.fastforward.moments import Moment
@@ -32,6 +34,7 @@ from oomless.child.fastforward.operands import (
     is_small,
     keys_of,
     listed,
+    on_host,
     written,
 )
 from oomless.child.fastforward.scalars import scalars
@@ -74,21 +77,14 @@ def _module_called(form: str, operands: Sequence[Any]) -> object:
     return called.__module__ if type(called) is FunctionType else type(called).__module__
 
 
-def _hand_on(value: Any, form: str, operands: Sequence[Any]) -> None:
-    """Mark the numbers that this operation may have taken for sizes. The user's own functions tell for themselves."""
-    if type(value) in (str, bool) or is_live(value):
-        return
-    parts = (part for each in operands for part in (each[:8] if type(each) in (tuple, list) else [each]))
-    if numbers := [each for each in parts if type(each) is TracedInt]:
-        is_call = form.startswith("{}(") or _CALL_BY_NAME.match(form)
-        is_shown = value is None and is_call and is_bystander(_module_called(form, operands))
-        is_own = (
-            form.startswith("{}(")
-            and type(operands[0]) is FunctionType
-            and operands[0].__code__.co_filename in user_code.trees
-        )
-        for number in () if is_shown or is_own else numbers:
-            number.is_handed_on = True
+def _is_only_shown(value: Any, form: str, operands: Sequence[Any]) -> bool:
+    is_call = form.startswith("{}(") or _CALL_BY_NAME.match(form)
+    return value is None and bool(is_call) and is_bystander(_module_called(form, operands))
+
+
+def _is_users_call(form: str, operands: Sequence[Any]) -> bool:
+    is_function = form.startswith("{}(") and type(operands[0]) is FunctionType
+    return is_function and operands[0].__code__.co_filename in user_code.trees
 
 
 def _is_search(value: Any, operands: Sequence[Any]) -> bool:
@@ -103,6 +99,8 @@ def _is_a_package(module: str) -> bool:
 class Expressions:
     def __init__(self) -> None:
         self._derived: dict[int, tuple[Any, str, Any]] = {}  # by id: a value, its formula, and its number if it has one
+        self._twins: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # the same, of one on the card: its contents
+        self._named: dict[str, list[Any]] = {}  # the numbers that each text was made from
         self._found: dict[Hashable, set[Any]] = {}  # keys, by the place of their lookup
         self._oldest: dict[Hashable, int] = {}  # the same, of a dict that grows
         self._turn = 0
@@ -117,7 +115,7 @@ class Expressions:
     def follow(self, frame: FrameType, value: Any, form: str, key: Hashable, operands: Sequence[Any]) -> Any:
         """`value` is `form.format(*operands)`. With a `key`, it is an operand in its turn."""
         self._catch_up()
-        operands = [scalars.number(each, each) for each in operands]
+        operands = [self._twin_of(scalars.number(each, each)) for each in operands]
         if form.startswith("{}.") and type(operands[0]) is Moment and is_live(vars(operands[0]).get("reading")):
             operands[0] = self._derive(frame, *operands[0].original())
         if tape.operands is not None:
@@ -138,28 +136,61 @@ class Expressions:
             trims.note(traced.site_of(frame), operands[1])
         if ", :{}" in form and state.is_array(value) and len(cuts := list(filter(is_live, operands))) == 1:
             tape.steps.append((traced.site_of(frame), length := cuts[0] + 0))  # as in `batch[:, :length]`
-            _hand_on(value, form, [length])
-        _hand_on(value, form, operands)
-        if type(value) is Tensor and value.numel() == 1 and (call := _CALL_BY_NAME.match(form)):
-            scalars.follow_call(frame, call[1], value, operands)
+            self._hand_on(value, form, [length])
+        self._hand_on(value, form, operands)
         if followed := [each for each in operands if is_live(each) or id(each) in self._derived]:
+            is_torchs = _CALL_BY_NAME.match(form) and (operands[0] is torch or any(map(is_live, operands)))
+            if type(value) is Tensor and value.numel() == 1 and is_torchs:
+                torch_calls.follow(frame, value, form, operands, self._text)
             tape.modules.add(_module_called(form, operands))
             for table in (each for each in operands if issubclass(type(each), TABLES)):
                 self._note_lookups(frame, table, followed)
                 if type(table) is dict and id(table) in tables.growing and type(followed[0]) is TracedInt:
                     self._note_window(frame, plain(next(iter(table), None)), followed[0])
+            stages.note_labels(frame, operands)
             is_lost = value is not None and not is_live(value) and not _is_asked(form, operands)
-            if is_lost and is_small(value) and self._is_repeatable(value, form, operands):
+            if is_lost and (row := on_host(value)) is not None:
+                self._follow_on_host(frame, value, row, form, operands)
+            elif is_lost and is_small(value) and self._is_repeatable(value, form, operands):
                 value = self._derive(frame, value, self._formula(form, operands), operands, form.endswith(".item()"))
             elif is_lost and _is_unseen(value, form, operands):
                 value = self._derive(frame, value, paths.OPAQUE, operands)
             elif _is_search(value, operands):
                 tape.note(frame, paths.checked(f"({self._formula(form, operands)} is None)"), value is None)
+            elif is_lost:
+                for operand in followed:
+                    stages.note_mask(frame, frozen(operand), self._text(operand))
         if key is not None:
             is_attribute = form.startswith("{}.") and "(" not in form
             is_kept = is_attribute and (is_store(value) or _is_a_package(type(value).__module__))
-            self._parts[key] = value if is_kept else held(scalars.number(value, value), is_attribute)
+            self._parts[key] = value if is_kept else held(self._twin_of(scalars.number(value, value)), is_attribute)
         return value
+
+    def _hand_on(self, value: Any, form: str, operands: Sequence[Any]) -> None:
+        """Mark the numbers that this operation may have taken for sizes. The user's functions tell for themselves."""
+        if type(value) is bool or is_live(value):
+            return
+        parts = [part for each in operands for part in (each[:8] if type(each) in (tuple, list) else [each])]
+        numbers = [each for each in parts if type(each) is TracedInt]
+        named = [number for each in parts if type(each) is str for number in self._named.get(each, ())]
+        if type(value) is str and (numbers or named):
+            self._named[value] = numbers + named
+        elif (numbers or named) and not (_is_only_shown(value, form, operands) or _is_users_call(form, operands)):
+            for number in numbers:
+                number.is_handed_on = number.is_an_argument = True
+            for number in named:  # as in `getattr(model, f"stage{number}")`
+                number.is_an_argument = True
+
+    def _twin_of(self, value: Any) -> Any:
+        reference, twin = self._twins.get(id(value), (None, None))
+        return twin if reference is not None and reference() is value else value
+
+    def _follow_on_host(self, frame: FrameType, value: Tensor, twin: Tensor, form: str, operands: list[Any]) -> None:
+        """To hold a tensor on the card would change when it is freed."""
+        operands = [each if (row := on_host(each)) is None else row for each in operands]
+        if any(type(each) is Tensor and each.ndim for each in operands) and self._is_repeatable(twin, form, operands):
+            self._derive(frame, twin, self._formula(form, operands), operands)
+            self._twins[id(value)] = weakref.ref(value), twin
 
     def _find_variable(self, frame: FrameType, amount: Any) -> None:
         """The step may have added to it since the head."""
@@ -170,7 +201,7 @@ class Expressions:
 
     def _catch_up(self) -> None:
         if self._turn != tape.turn:
-            self._turn, self._derived, self._parts = tape.turn, {}, {}
+            self._turn, self._derived, self._parts, self._twins, self._named = tape.turn, {}, {}, {}, {}
 
     def _tell_the_time(self, original: Any, *args: Any) -> Any:
         """`strftime`, `localtime` or `gmtime`. Given no time, they would read the system's clock."""

@@ -19,14 +19,15 @@ claimed: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that count for som
 
 
 @functools.cache
-def _slots(kind: type) -> list[str]:
+def _slots(kind: Hashable) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def _saved_by(node: Any) -> list[Any]:
     """Return them as they are packed, so no hook runs. PyTorch shows them since 2.10."""
     found = []
-    for name in _slots(type(node)):
+    kind: Any = type(node)
+    for name in _slots(kind):
         with contextlib.suppress(RuntimeError):  # they were freed
             slot = getattr(node, name)
             found += [getattr(each, "data", None) for each in (slot if type(slot) is tuple else [slot])]
@@ -55,7 +56,7 @@ def newly_saved(tensor: Tensor, mark: Hashable) -> tuple[list[Any], bool]:
 
 def claimed_by(tensor: Tensor) -> dict[int, int]:
     """Return the sizes by address of the blocks that its graph has saved, unless another has claimed them before."""
-    notes: Any = tensor.grad_fn.metadata  # type: ignore[union-attr]
+    notes: Any = tensor.grad_fn.metadata
     if _CLAIM not in notes:
         storages = [each for each in newly_saved(tensor, _WALK)[0] if each not in claimed]
         claimed.update(storages)

@@ -15,12 +15,14 @@ from typing import Any
 
 import torch
 
+from oomless.child.device import shadows
 from oomless.child.fastforward import amounts, extents, paths, scalars, state
 from oomless.child.fastforward.moments import Moment
 from oomless.child.fastforward.tables import WatchedList, is_array_of_numbers, tables
 from oomless.child.fastforward.traced import plain, unboxed
 
-_MOST_ITEMS = 256
+_MOST_ITEMS, _MOST_ON_CARD = 256, 64
+_CURVES = ("scipy.interpolate", "numpy.polynomial")  # the modules of objects that are functions of a number
 _MOST_GROWING_KEYS, _MOST_KEYS = 8, 1024
 TABLES: tuple[Any, ...] = (dict, set, frozenset, type({}.keys()))
 _NUMPY = sys.modules.get("numpy")
@@ -50,6 +52,29 @@ paths.FUNCTIONS.update(
 )
 
 
+def _is_a_column(value: Any) -> bool:
+    """Of numbers, in pandas. An array stands for it."""
+    pandas = sys.modules.get("pandas")
+    is_pandas = pandas is not None and issubclass(type(value), (pandas.Series, pandas.Index))
+    return is_pandas and _NUMPY is not None and isinstance(value.dtype, _NUMPY.dtype) and value.dtype.kind in "biuf"
+
+
+def labels_of(table: Any) -> Any:
+    """Return the rising numbers that label the rows of a short table of pandas, or of its `loc`. Else None."""
+    table = table.obj if type(table).__name__ == "_LocIndexer" else table
+    index = table.index if state.is_kind_of_frame(type(table)) else None
+    if index is None or not is_small(index) or type(index).__name__ == "RangeIndex":
+        return None
+    return frozen(index) if index.is_monotonic_increasing else None
+
+
+def on_host(value: Any) -> Any:
+    """Return the contents of a short row of whole numbers on the card, such as milestones. Else None."""
+    is_a_row = type(value) is torch.Tensor and value.is_cuda and value.ndim <= 1 and not value.is_floating_point()
+    is_plain = is_a_row and shadows.unwrapped(value) is value and value.numel() <= _MOST_ON_CARD
+    return shadows.read(value) if is_plain and shadows.is_known(value) else None
+
+
 def is_small(value: Any) -> bool:
     """Return whether it is data on the host, which can be held and copied without any effect on the script."""
     kind = type(plain(unboxed(value)))
@@ -57,8 +82,12 @@ def is_small(value: Any) -> bool:
         if kind is torch.Tensor:
             return value.is_cpu and not value.requires_grad and not value.is_nested and value.numel() <= _MOST_ITEMS
         return not issubclass(kind, torch.Tensor) and not value.dtype.hasobject and value.size <= _MOST_ITEMS
+    if _is_a_column(value):
+        return len(value) <= _MOST_ITEMS
     if kind in (list, tuple, WatchedList):
         return len(value) <= _MOST_ITEMS and all(type(item) is not list and is_small(item) for item in value)
+    if str(kind.__module__).startswith(_CURVES) or (_NUMPY is not None and kind is _NUMPY.poly1d):
+        return True
     return kind in _VALUES or amounts.is_amount(value) or (kind in (str, bytes) and len(value) <= _MOST_ITEMS)
 
 
@@ -76,13 +105,22 @@ def held(value: Any, is_attribute: bool) -> Any:
     """Return what can be kept of an operand until its operation has run. A function may free a tensor it is given."""
     is_table = issubclass(type(value), TABLES)
     may_be_looked_into = is_table or issubclass(type(value), (list, tuple)) or is_array_of_numbers(value)
-    if is_known(value) or type(value) is Moment or (is_attribute and may_be_looked_into):
+    if (
+        is_known(value)
+        or type(value) is Moment
+        or labels_of(value) is not None
+        or (is_attribute and may_be_looked_into)
+    ):
         return value
+    if is_attribute and (row := on_host(value)) is not None and row.ndim:
+        return row
     return {key for key in keys_of(value) if is_small(key)} if is_table else UNKNOWN
 
 
 def frozen(value: Any) -> Any:
     """Return what stands for an operand in a forecast: nothing that a method can change, or that takes torch's time."""
+    if _is_a_column(value):
+        return frozen(value.to_numpy())
     if state.is_array(value):
         array = (value.numpy() if isinstance(value, torch.Tensor) else value).copy()
         array.flags.writeable = False

@@ -3,9 +3,10 @@
 import ast
 import copy
 import itertools
-import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from oomless.child.script import syntax
 
 _OPERATIONS = (ast.Attribute, ast.BinOp, ast.Call, ast.Compare, ast.JoinedStr, ast.Subscript, ast.UnaryOp)
 SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)  # they are rewritten by themselves
@@ -84,6 +85,5 @@ def reported(node: ast.expr, prepare: Callable[[ast.expr], ast.expr] = lambda tw
     """Outside a followed loop, and for torch.compile, it runs as it was written."""
     if not any(isinstance(each, _OPERATIONS) for each in ast.walk(node)):
         return node
-    twin = pickle.loads(pickle.dumps(node))  # several times as fast as `deepcopy`
-    both = ast.IfExp(through("is_tracing", at=node), _Reporter().visit(prepare(twin)), node)
+    both = ast.IfExp(through("is_tracing", at=node), _Reporter().visit(prepare(syntax.copied(node))), node)
     return ast.copy_location(both, node)

@@ -32,6 +32,7 @@ _TOP_RUNS = 3
 _REMEMBERED_STRIDES, _FEWEST_TURNS = 64, 2
 _MORE_LAUNCHES = 1.2
 _FEWEST_MISSES = 2
+_MEANS = (Kind.LENGTH, Kind.METER, Kind.TALLY)  # whole numbers that may move by a fraction
 
 
 def entry(table: int, index: int) -> Any:
@@ -145,7 +146,7 @@ def _formula(name: int, changes: list[Change], past: Strides) -> str | None:
     elif last.stride < 0 and not is_even and last.kind is not Kind.METER:
         return last.formula or repr(last.after)
     stride = past.mean or (last.stride if is_even else statistics.median_low(strides))
-    stride = round(stride) if type(last.after) is int and last.kind not in (Kind.LENGTH, Kind.METER) else stride
+    stride = round(stride) if type(last.after) is int and last.kind not in _MEANS else stride
     return f"v[{name}] + {stride!r}" if stride else None
 
 

@@ -226,10 +226,11 @@ class Recorder:
     ) -> Run:
         values, sources = turn.values | draws.values, snapshot.followed.items()
         tests = [test for test in tape.tests if paths.is_opaque(test) or paths.holds(test, values)]
-        stepped = {site: number for site, number in tape.steps if not number.is_used and type(number) is TracedInt}
+        stepped = {s: n for s, n in tape.steps if type(n) is TracedInt and (n.is_an_argument or not n.is_used)}
         stepped = {s: n for s, n in stepped.items() if paths.holds(Test(s, n.formula, True, {plain(n)}), values)}
         clock_name = self.meters["clock"]  # as in an estimate of the time left
-        unlikely = {s: n for s, n in stepped.items() if n.is_ranked or clock_name in paths.names_in(n.formula)}
+        unlikely = {s: n for s, n in stepped.items() if n.is_ranked and not n.is_an_argument}
+        unlikely |= {s: n for s, n in stepped.items() if clock_name in paths.names_in(n.formula)}
         return Run(
             loop=turn.loops[-1],
             tests=tests + self._limits(turn, changes, running),
@@ -294,7 +295,7 @@ class Recorder:
             value = scalars.last_stored(reading.subject, after) if reading.kind is Kind.SCALAR else reading.value
             formula = value.formula if getattr(value, "turn", None) == number else None
             if formula is not None and reading.place is not None and not reading.place.is_a_name:
-                value.is_handed_on = True  # a library may read it there
+                value.is_handed_on = value.is_an_argument = True  # a library may read it there
             if before is None and reading.kind is Kind.LENGTH and (alias := turn.lengths.get(id(reading.subject))):
                 formula = f"v[{alias}] + {after - turn.values[alias]}"  # as when an inner loop's dataset holds it too
                 before = turn.values[alias] if after != turn.values[alias] else None

@@ -18,7 +18,7 @@ from oomless.child.fastforward.clock import clock
 from oomless.child.fastforward.operations import through
 from oomless.child.fastforward.timers import timers
 from oomless.child.fastforward.traced import is_users_package
-from oomless.child.script import patience, rankings, selections, syntax, user_code
+from oomless.child.script import maps, patience, rankings, selections, syntax, user_code
 
 _NEVER_STEERED = {"forward", "__getitem__", "__iter__"}  # their loops are part of a step
 _MAKERS = ("now", "utcnow", "default_rng", "Generator", "RandomState", "Timer")
@@ -230,13 +230,13 @@ class _Rewriter(ast.NodeTransformer):
 
 
 def rewritten(tree: ast.Module, filename: str) -> ast.Module:
-    """Return the tree to compile in place of this one, which is changed. `user_code.trees` must have the original."""
-    original = user_code.trees[filename]
-    return ast.fix_missing_locations(forking.with_waiting_point(_Rewriter(filename, original).visit(tree)))
+    """Take in a file of the user's. Return the tree to compile in its place."""
+    user_code.trees[filename] = original = maps.spelled_out(tree)
+    changed = _Rewriter(filename, original).visit(syntax.copied(original))
+    return ast.fix_missing_locations(forking.with_waiting_point(changed))
 
 
 def compile_users(source: str | bytes, filename: str) -> CodeType:
-    user_code.trees[filename] = ast.parse(source, filename)
     code: CodeType = compile(rewritten(ast.parse(source, filename), filename), filename, "exec", dont_inherit=True)
     return code
 

@@ -7,15 +7,14 @@ import math
 import operator
 import sys
 import weakref
-from collections.abc import Sequence
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from oomless.child.device import kernels, shadows
-from oomless.child.fastforward import paths, state, traced
+from oomless.child.fastforward import state, traced
 from oomless.child.fastforward.draws import LONGEST_ARRAY, draws
 from oomless.child.fastforward.traced import is_live, plain, tape
 from oomless.runtime.hooks.imports import when_imported
@@ -24,24 +23,10 @@ from oomless.runtime.hooks.patching import around, relay
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "iadd", "imod", "eq", "ne", "lt", "le", "gt", "ge")
 _DRAWS: tuple[str, ...] = ("uniform_", "random_.from", "normal_", "exponential_", "multinomial", "poisson")
 _DRAWS += ("bernoulli_.float", "bernoulli_.Tensor")
-_CONVERSIONS = ("tensor", "as_tensor", "to", "cuda", "cpu", "clone", "detach", "long", "int", "float", "double")
 _MOST_OUTCOMES = 64
 _ITEM_MARGIN = 1.1  # with which a jump stops short of a limit to a sum of uneven items
 _item = Tensor.item
 _generator = torch.Generator(device="cpu")
-
-
-@functools.cache
-def _is_pointwise(name: str) -> bool:
-    op = getattr(torch.ops.aten, name, None) if hasattr(torch, name) and not name.endswith("_") else None
-    return op is not None and any(torch.Tag.pointwise in getattr(op, each).tags for each in op.overloads())
-
-
-def _pointwise(name: str, *numbers: Any) -> Any:
-    return getattr(torch, name)(*(torch.as_tensor(each, device="cpu") for each in numbers)).numpy()[()]
-
-
-paths.FUNCTIONS["pointwise"] = _pointwise
 
 
 def _row(tensor: Tensor, is_filled: bool) -> Tensor:
@@ -132,18 +117,6 @@ class Scalars:
         """Return this value of a tensor with its formula, unless something has changed it unseen."""
         reference, number = self._tensors.get(id(tensor), (lambda: None, None))
         return number if reference() is tensor and plain(number) == value else value
-
-    def follow_call(self, frame: FrameType, name: str, result: Tensor, operands: Sequence[Any]) -> None:
-        """Of torch's function or a tensor's method of this name, which has made a tensor of one number."""
-        numbers = [each for each in operands if each is not torch]
-        if not numbers or not any(map(is_live, numbers)) or (result.is_cuda and not shadows.is_known(result)):
-            return
-        if name in _CONVERSIONS and is_live(numbers[0]):
-            self.follow_tensor(result, numbers[0])
-        elif _is_pointwise(name) and all(type(each) in traced.NUMBERS for each in numbers):
-            formula = f"pointwise({name!r}, {', '.join(map(traced.text, numbers))})"
-            number = traced.conclude(frame, _item(result), formula, numbers, not result.is_floating_point())
-            self.follow_tensor(result, number)
 
     def _draw(self, name: str, original: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         with draws.left_alone():  # one kernel may call another

@@ -45,8 +45,7 @@ class Shelves:
 
     def _limits(self) -> list[float]:
         """A list may have one in the script's tests, as in `if len(bank[label]) < 500`."""
-        longest = max(map(len, self._lists))
-        tested = next((limit + 1 for limit in thresholds.all if limit + 1 >= longest), math.inf)
+        tested = thresholds.limit_from(max(map(len, self._lists)))
         return [getattr(each, "maxlen", None) or tested for each in self._lists]
 
     @property

@@ -1,5 +1,6 @@
 """Counts that steps add to here and there, as for each class. Their sum is a variable, which a jump shares out."""
 
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from oomless.child.fastforward import blanks, containers, state
 from oomless.child.fastforward.snapshot import Snapshot
 from oomless.child.fastforward.state import Kind, Reading
+from oomless.child.fastforward.thresholds import thresholds
 from oomless.child.fastforward.traced import NUMBERS, plain
 from oomless.child.script import additions
 
@@ -14,6 +16,7 @@ _LENGTHS = range(9, 1 << 16)  # of a list or a dict. Fewer entries have paths of
 _THIN_SHARE = 0.1  # of the entries that have risen, which did so only once
 _CHANCE = 2  # times the variance that chance alone gives
 _AGREEING = 0.25
+_ROUNDING = 1e-9
 
 
 def _counts(reading: Reading) -> Any:
@@ -37,11 +40,12 @@ class _Tally:
     latest: Any
     gains: Any  # by entry
     rises: Any  # the same: in how many turns
-    unit: float = float("inf")  # the least gain
+    unit: float = math.inf  # the least gain
     risen: bytes = b""  # the places of the latest gains
     turns: int = 0  # with a gain
     scattered_turns: int = 0  # of those
     is_by_batches: bool = False  # a turn has added to several entries
+    quota: float = math.inf  # of each entry
     is_erratic: bool = False  # some entries have fallen while the sum rose
 
     def take(self, counts: Any) -> Any:
@@ -76,10 +80,24 @@ class _Tally:
         trust = max(1 - _CHANCE * self.unit * gains.mean() / gains.var(), 0) if gains.var() else 0
         return is_open * (trust * self.gains + (1 - trust) * gains.mean()) / gains.sum()
 
+    @property
+    def most(self) -> int | None:
+        """The sum at which all that rise have their quota."""
+        if self.quota == math.inf or not (self.is_scattered and self.gains.any()):
+            return None
+        return int(sys.modules["numpy"].where(self.shares > 0, self.quota, self.latest).sum())
+
+    def _gains(self, more: float) -> Any:
+        """What an entry has no room for goes to the others."""
+        gains, room, shares = self.latest * 0.0, self.quota - self.latest, self.shares
+        while (left := more - gains.sum()) > more * _ROUNDING and (rising := shares * (gains < room)).any():
+            gains = (gains + left * rising / rising.sum()).clip(max=room)
+        return gains
+
     def at(self, total: float) -> Any:
         """Return the counts with this sum."""
         numpy, more = sys.modules["numpy"], total - self.latest.sum()
-        gains = more * (self.shares if more > 0 else self.latest / (self.latest.sum() or 1))
+        gains = self._gains(more) if more > 0 else more * self.latest / (self.latest.sum() or 1)
         if self.latest.dtype.kind != "f" or self.unit % 1 == 0:
             gains = numpy.diff(gains.cumsum().round(), prepend=0)
         return (self.latest + gains).astype(self.latest.dtype)
@@ -109,13 +127,17 @@ class Tallies:
 
     def add_to(self, snapshot: Snapshot) -> None:
         for name, reading in list(snapshot.readings.items()):
-            if (counts := _counts(reading)) is not None and abs(counts.sum()) < float("inf"):
+            if (counts := _counts(reading)) is not None and abs(counts.sum()) < math.inf:
                 total = self._names.of(name, ("total",))
                 tally = self._all.setdefault(total, _Tally(counts, counts * 0.0, counts * 0.0))
                 tally.note(counts, reading.kind is Kind.AXIS)
                 if reading.kind is Kind.LENGTH and tally.is_scattered and tally.is_by_batches:
                     _leave_out_entries(snapshot, reading.subject)
-                snapshot.readings[total] = Reading(Kind.TALLY, counts.sum().item(), subject=reading)
+                if reading.place and additions.is_guarded([reading.place.key]):
+                    tally.quota = thresholds.limit_from(counts.max())
+                    if tally.quota == math.inf:  # the test is not understood
+                        continue
+                snapshot.readings[total] = Reading(Kind.TALLY, counts.sum().item(), subject=reading, most=tally.most)
 
     def move(self, name: int, reading: Reading, total: float) -> None:
         """After all other variables."""

@@ -4,6 +4,7 @@ The largest batch may then be dropped or cut, so the largest within each thresho
 """
 
 import itertools
+import math
 import re
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -37,6 +38,10 @@ class Thresholds:
                 sides = zip(now, self._sides.get((site, at), now), strict=True)
                 self._sides[site, at] = tuple(side if side == before else -1 for side, before in sides)
         self.all = sorted({max(sides) for sides in self._sides.values() if max(sides) >= _LEAST})
+
+    def limit_from(self, size: float) -> float:
+        """Return the least size that fails a test which this one has passed or just reached."""
+        return next((limit + 1 for limit in self.all if limit + 1 >= size), math.inf)
 
 
 thresholds = Thresholds()

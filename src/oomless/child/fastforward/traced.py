@@ -157,6 +157,7 @@ class Traced:
     is_used = False  # by another traced operation
     is_ranked = False  # against another number, after which `max` or the script may still hand it on
     is_handed_on = False  # to what may take it for a size, and does not only show it
+    is_an_argument = False  # the same, and seen to be, so that it counts whatever else is done with it
     is_drawn = False  # at random, just as it is
     is_an_index = False  # of a table whose entries are followed
     box: Any = None  # the scalar of NumPy's that it stands for
@@ -242,7 +243,8 @@ def apply(frame: FrameType, function: Callable[..., Any], form: str, *operands: 
 def conclude(frame: FrameType, result: Any, formula: str, operands: Sequence[Any], is_stepping: bool) -> Any:
     """Return a number with its formula, or note a truth value on the tape."""
     is_test = type(value := unboxed(result)) is bool
-    for operand in filter(is_live, operands):
+    is_unseen = is_bystander(frame.f_globals.get("__name__"))  # as when pandas checks an index. It may still be one.
+    for operand in () if is_unseen else filter(is_live, operands):
         setattr(operand, "is_ranked" if is_test else "is_used", True)
     if is_test:
         tape.note(frame, formula, value)

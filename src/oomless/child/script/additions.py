@@ -33,7 +33,7 @@ def _tallies(tree: ast.Module) -> Iterator[object]:
 
 
 def _others(tree: ast.Module) -> Iterator[object]:
-    """Yield those whose entries have names, are set, are added to under a test of their own, or serve as an index."""
+    """Yield those whose entries have names, are set, or serve as an index."""
     adding = set(map(_added_to, syntax.nodes_of(tree)))
     for node in syntax.nodes_of(tree):
         if isinstance(node, ast.Subscript):
@@ -41,13 +41,19 @@ def _others(tree: ast.Module) -> Iterator[object]:
             yield from [_name(node)] if type(getattr(node.slice, "value", None)) is str else ()
             is_all = isinstance(node.slice, ast.Slice)
             yield from [_name(node)] if syntax.is_stored(node) and not is_all and node not in adding else ()
-        elif isinstance(node, (ast.If, ast.While)):
-            targets = filter(None, map(_added_to, ast.walk(node)))
-            names = syntax.words(node.test)
-            yield from names if syntax.leaves(node.body) else names.intersection(map(_name, targets))
+
+
+def _guarded(tree: ast.Module) -> Iterator[object]:
+    """Yield those that are added to under a test of an entry, as in `if counts[label] < quota`."""
+    for node in (each for each in syntax.nodes_of(tree) if isinstance(each, (ast.If, ast.While))):
+        lookups = (each for each in ast.walk(node.test) if isinstance(each, (ast.Subscript, ast.Attribute)))
+        names = {_name(each.value) for each in lookups if getattr(each, "attr", "get") == "get"}
+        targets = filter(None, map(_added_to, ast.walk(node)))
+        yield from names if syntax.leaves(node.body) else names.intersection(map(_name, targets))
 
 
 _is_added_to, _is_another = syntax.InAnyFile(_tallies), syntax.InAnyFile(_others)
+is_guarded = syntax.InAnyFile(_guarded)
 
 
 def is_a_tally(name: object) -> bool:

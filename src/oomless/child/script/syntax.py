@@ -2,14 +2,16 @@
 
 import ast
 import functools
+import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
-from typing import TypeGuard
+from typing import TypeGuard, TypeVar
 
 from oomless.child.script import user_code
 
 Loop = ast.For | ast.While
+_Node = TypeVar("_Node", bound=ast.AST)
 _RANKS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _TRAINING_CALL = re.compile(r"^(backward|step)$|train_|_train|^train\w|training_step|_epoch")
 
@@ -18,6 +20,11 @@ def called_name(node: ast.AST) -> str | None:
     if not isinstance(node, ast.Call):
         return None
     return node.func.attr if isinstance(node.func, ast.Attribute) else getattr(node.func, "id", None)
+
+
+def copied(node: _Node) -> _Node:
+    twin: _Node = pickle.loads(pickle.dumps(node))  # several times as fast as `deepcopy`
+    return twin
 
 
 @functools.cache
