@@ -97,3 +97,26 @@ def test_scripts_own_map_is_called(project):
         map(step, [1, 20])
     """
     assert project.rehearse(SETUP, script).failure
+
+
+SWITCHES = {
+    "a method": ("model[0].requires_grad_(not is_due)", "not model[0].weight.requires_grad"),
+    "a helper": ("freeze(is_due)", "not model[0].weight.requires_grad"),
+    "a mode": ("model.train(not is_due)", "not model.training"),
+}
+
+
+@pytest.mark.parametrize(("switch", "is_switched"), SWITCHES.values(), ids=SWITCHES)
+def test_stage_is_run_that_a_generator_of_batches_switches_the_model_to(project, switch, is_switched):
+    script = f"""
+        def freeze(is_frozen):
+            model[0].weight.requires_grad = not is_frozen
+        def batches():
+            for number in range(10_000):
+                is_due = 1500 <= number < 1600
+                {switch}
+                yield ones(16)
+        for batch in batches():
+            step(TOO_LONG if {is_switched} else batch)
+    """
+    assert project.rehearse(SETUP, script).failure["step"] == 1501

@@ -40,14 +40,16 @@ def _fill_in(part: Part, snapshot: Snapshot) -> tuple[Repeats | None, float]:
     holders = [(each, snapshot.readings[each.name]) for each in part.holders if each.name in snapshot.readings]
     if not holders:
         return None, 1.0
-    kept = {holder.name: len(holder.originals.repeats_in(reading.container)) for holder, reading in holders}
-    (fullest, reading), *others = sorted(holders, key=lambda each: -kept[each[0].name])
+    kept = {holder.name: holder.originals.repeats_in(reading.container) for holder, reading in holders}
+    (fullest, reading), *others = sorted(holders, key=lambda each: -len(kept[each[0].name]))
     with reading.changing():
-        repeats, copies = fill_in(fullest.name, reading.container, fullest.originals, part.size_bytes)
+        repeats, copies = fill_in(
+            fullest.name, reading.container, fullest.originals, kept[fullest.name], part.size_bytes
+        )
     for holder, reading in others:
         with reading.changing():
-            hand_on(copies, reading.container, holder.originals, min(holder.added / fullest.added, 1))
-    return repeats, min(kept[fullest.name] / max(each.added for each in part.holders), 1.0) if repeats else 1.0
+            hand_on(copies, reading.container, kept[holder.name], min(holder.added / fullest.added, 1))
+    return repeats, min(len(kept[fullest.name]) / max(each.added for each in part.holders), 1.0) if repeats else 1.0
 
 
 class Carrier:

@@ -26,6 +26,7 @@ from oomless.child.fastforward.streams import Stored, Stream
 from oomless.child.fastforward.stretching import stretcher
 from oomless.child.fastforward.tables import tables
 from oomless.child.fastforward.traced import TracedInt, is_bystander, is_live, plain
+from oomless.child.script import syntax, user_code
 from oomless.runtime.hooks.patching import relay
 
 MOST_SETTINGS = 64  # a shorter list without arrays may be one of settings, each of which can differ
@@ -58,6 +59,12 @@ def _wrapped(iterator: Any) -> list[Any]:
 def leaves(iterator: Any) -> list[Any]:
     """Return the iterators at the bottom of one that only numbers, joins or counts their items."""
     return [leaf for part in _wrapped(iterator) for leaf in leaves(part)] or [iterator]
+
+
+def _steers_the_model(iterator: Any) -> bool:
+    """Reading such a generator ahead would do that before its steps."""
+    is_users = type(iterator) is types.GeneratorType and iterator.gi_code.co_filename in user_code.trees
+    return is_users and syntax.switches_training(iterator.gi_code)
 
 
 def items_left(iterator: Any) -> int | None:
@@ -98,6 +105,7 @@ class Cursor(Followed):
                 self._stream = Stored(_data[site], items, self._total, holders)
             self._stream.begin_at(position)
             self._stream.can_be_left = True
+            self._stream.data.is_unforeseeable |= any(map(_steers_the_model, bottom))
             for leaf in bottom:
                 other = _streams.setdefault(id(leaf), self._stream)  # neither can read ahead what the other takes
                 other.data.is_unforeseeable |= other is not self._stream

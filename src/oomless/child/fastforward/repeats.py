@@ -71,9 +71,11 @@ def surplus(counts: collections.Counter[int], ids: set[int]) -> int:
 
 
 @spare_keys_apart()
-def fill_in(name: int, holder: Any, originals: Originals, most_bytes: float) -> tuple[Repeats | None, list[Tensor]]:
+def fill_in(
+    name: int, holder: Any, originals: Originals, repeats: list[tuple[Any, Any]], most_bytes: float
+) -> tuple[Repeats | None, list[Tensor]]:
     """Give repeats memory of their own, the oldest first. Return those that are left, and the new tensors."""
-    repeats, copies = originals.repeats_in(holder), list[Tensor]()
+    copies = list[Tensor]()
     if not repeats or next(tensors_of(repeats[-1][1]), None) is None:
         return None, copies
     most_bytes += allocator.level().allocated_bytes
@@ -94,7 +96,7 @@ def _memory_of(tensor: Tensor) -> Hashable:
 
 
 @spare_keys_apart()
-def hand_on(copies: list[Tensor], holder: Any, originals: Originals, share: float) -> None:
+def hand_on(copies: list[Tensor], holder: Any, repeats: list[tuple[Any, Any]], share: float) -> None:
     """Put another container's new tensors in the place of this one's repeats: the latest, of which it has a share."""
     spare: dict[Hashable, list[Tensor]] = collections.defaultdict(list)
     for tensor in copies:
@@ -107,5 +109,5 @@ def hand_on(copies: list[Tensor], holder: Any, originals: Originals, share: floa
             return tensor
         return alike.pop().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())  # it may be a slice
 
-    for key, item in reversed(originals.repeats_in(holder)[: len(copies)]):
+    for key, item in reversed(repeats[: len(copies)]):
         holder[key] = copied(item, twin_of)

@@ -44,10 +44,10 @@ class Stamps:
         return [*itertools.islice(self._all(), count), *reversed([*itertools.islice(self._all(reversed), count)])]
 
     def add_to(self, readings: dict[int, Reading]) -> None:
-        first, *_, last = self.ends
         if not self.is_in_order:
             readings[self.newest] = Reading(Kind.STAMP, 0, subject=self)
             return
+        first, *_, last = self.ends
         readings[self.newest] = Reading(Kind.STAMP, last, subject=self)
         if type(first) in NUMBERS:
             readings[self.oldest] = Reading(Kind.STAMP, plain(first))
@@ -59,8 +59,10 @@ class Stamps:
 
     def trace(self, values: Values) -> None:
         """For one turn. The nearer end stands for each, since a test of them all changes first at an end."""
+        if not self.is_in_order or values.keys().isdisjoint((self.oldest, self.newest)):
+            return
         first, *_, last = self.ends
-        if not self.is_in_order or type(first) not in NUMBERS or values.keys().isdisjoint((self.oldest, self.newest)):
+        if type(first) not in NUMBERS:
             return
         older = f"v[{self.oldest}]" if self.oldest in values else text(plain(first))
         newer = f"v[{self.newest}]" if self.newest in values else text(plain(last))

@@ -13,6 +13,7 @@ from oomless.child.script import user_code
 Loop = ast.For | ast.While
 _Node = TypeVar("_Node", bound=ast.AST)
 _RANKS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+_SWITCHES = ("requires_grad_", "train", "eval")
 _TRAINING_CALL = re.compile(r"^(backward|step)$|train_|_train|^train\w|training_step|_epoch")
 
 
@@ -93,6 +94,17 @@ def is_summed(code: CodeType) -> bool:
     folded = (call.args[0] for call in calls if called_name(call) in ("sum", "min", "max"))
     lines = {each.lineno for each in folded if isinstance(each, ast.GeneratorExp)}
     return code.co_name == "<genexpr>" and code.co_firstlineno in lines
+
+
+@functools.cache
+def switches_training(code: CodeType) -> bool:
+    """Return whether this function of the user's, or one that it calls in its file, freezes weights or sets a mode."""
+    tree = user_code.trees[code.co_filename]
+    nodes = (node for function in functions(tree).get(code.co_name, ()) for node in reach(function, tree))
+    return any(
+        called_name(node) in _SWITCHES or (is_stored(node) and getattr(node, "attr", None) == "requires_grad")
+        for node in nodes
+    )
 
 
 def codes_in(code: CodeType) -> list[CodeType]:
