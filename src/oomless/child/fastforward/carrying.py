@@ -31,7 +31,7 @@ _JOINING_LAUNCHES = 150_000
 _HEAD_LAUNCHES = 300  # what the least of steps costs, with all that is done at its head
 
 _AMPLE_STEPS = 10
-_HIGHER = 1.005
+_HIGHER = 1.005  # times the most that was kept so far
 _MOST_TRIES, _MOST_WAITS = 2, 32
 
 
@@ -139,8 +139,8 @@ class Carrier:
         weights = {name: size - blocks * block_bytes for name, (blocks, size) in listed.item_sizes.items()}
         return weights | {self._recorder.meters["blocks"]: block_bytes}
 
-    def item_bytes(self, place: Place, far: Landing) -> dict[int, float]:
-        """Of each bank, if these steps empty any."""
+    def banks(self, place: Place, far: Landing) -> dict[int, float]:
+        """Return the bytes of an item of each, if these steps empty any."""
         if not any(path.runs[-1].stride(name) < 0 for path in far.runs for name in self._recorder.growing):
             return {}
         return {name: size for name, (_, size) in Listed(place, far, self._blocks(place, far)).item_sizes.items()}

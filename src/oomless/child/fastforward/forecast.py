@@ -174,7 +174,7 @@ class Forecast:
         self.seconds = math.inf  # for one run; the loop then lands, and another forecast follows
         self._deadline_seconds = math.inf
         self.weights = {blocks: 1.0}  # by variable: how much memory goes with it
-        self.item_bytes: dict[int, float] = {}  # by the variable that is a bank's length
+        self.banks: dict[int, float] = {}  # the bytes of an item, by the variable that is their count
         self._blocks = blocks  # the variable that counts those in use on the card
         self._vector: set[int] = set()  # the variables that a leap follows
         self._log: dict[Path, list[Any]] | None = None  # rows of `Steps`, single ones and tables
@@ -227,7 +227,7 @@ class Forecast:
             path, head = program.path, program.path.target
             outlook.last_turns[path] = outlook.covered
             outlook.runs[path] += 1
-            if self.item_bytes:
+            if self.banks:
                 outlook.fullest = max(outlook.fullest, (self._banked_bytes(values) - banked_bytes, outlook.covered))
             outlook.covered += path.ends_turn_of == depth
             if path.ends_turn_of == depth and (load := self._load(values)) >= most_load:
@@ -260,7 +260,7 @@ class Forecast:
         return sum([values.get(name, 0) * weight for name, weight in self.weights.items()])
 
     def _banked_bytes(self, values: Values) -> Any:
-        return sum([values.get(name, 0) * size_bytes for name, size_bytes in self.item_bytes.items()])
+        return sum([values.get(name, 0) * size_bytes for name, size_bytes in self.banks.items()])
 
     def turns(self, start: Values) -> Iterator[Values]:
         """Yield the variables after each iteration that is covered."""

@@ -41,7 +41,7 @@ class Notes:
     leak_tries: int = 0  # to measure it anew, since the latest jump
     items: dict[int, list[list[int]]] = field(default_factory=dict)  # a sample by container, which all loops share
     weights: dict[int, float] = field(default_factory=dict)  # by variable: the bytes that go with one more of it
-    item_bytes: dict[int, float] = field(default_factory=dict)  # see `Forecast`
+    banks: dict[int, float] = field(default_factory=dict)  # see `Forecast`
     proportion: Proportion = field(default_factory=Proportion)
     trend: Trend = field(default_factory=Trend)
     garbage: list[Any] | None = None  # filler for what the steps leave in reference cycles, if they do

@@ -54,9 +54,9 @@ paths.FUNCTIONS.update(
 
 def _is_a_column(value: Any) -> bool:
     """Of numbers, in pandas. An array stands for it."""
-    pandas = sys.modules.get("pandas")
-    is_pandas = pandas is not None and issubclass(type(value), (pandas.Series, pandas.Index))
-    return is_pandas and _NUMPY is not None and isinstance(value.dtype, _NUMPY.dtype) and value.dtype.kind in "biuf"
+    kind = type(value)
+    is_pandas = str(kind.__module__).startswith("pandas") and kind.__name__ in ("Series", "Index", "RangeIndex")
+    return is_pandas and type(value.dtype).__module__.startswith("numpy") and value.dtype.kind in "biuf"
 
 
 def labels_of(table: Any) -> Any:

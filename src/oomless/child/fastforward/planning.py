@@ -109,7 +109,7 @@ class Planner:
             bounds[self._recorder.meters["clock"]] = due
         forecast, steady = self.forecast(place), notes.is_near_failure
         place.item_bytes = self._item_bytes(copy.copy(forecast), place.values)  # a copy, which has no time limit
-        forecast.weights, forecast.item_bytes = notes.weights or forecast.weights, notes.item_bytes
+        forecast.weights, forecast.banks = notes.weights or forecast.weights, notes.banks
         seconds = self._seconds.get(place.loop.site, _MOST_SECONDS)
         forecast.seconds, began = max(seconds, notes.turn_seconds * 3), time.process_time()
         outlook = forecast.run(place.values, bounds, most, steady)
@@ -128,8 +128,8 @@ class Planner:
             _force_draws(place, outlook, 0)
             return None
         far = outlook.landings[-1]
-        if (sizes := self._carrier.item_bytes(place, far)).keys() - forecast.item_bytes.keys():
-            forecast.item_bytes = notes.item_bytes = sizes
+        if (sizes := self._carrier.banks(place, far)).keys() - forecast.banks.keys():
+            forecast.banks = notes.banks = sizes
             outlook = forecast.run(place.values, bounds, most, steady)
         if place.held and (fed := feeding(place.arrival, place.snapshot)):
             fed.data.held = place.held

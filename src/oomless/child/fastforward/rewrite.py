@@ -230,13 +230,14 @@ class _Rewriter(ast.NodeTransformer):
 
 
 def rewritten(tree: ast.Module, filename: str) -> ast.Module:
-    """Take in a file of the user's. Return the tree to compile in its place."""
-    user_code.trees[filename] = original = maps.spelled_out(tree)
-    changed = _Rewriter(filename, original).visit(syntax.copied(original))
-    return ast.fix_missing_locations(forking.with_waiting_point(changed))
+    """Return the tree to compile in place of this one, which is changed. `user_code.trees` must have the original."""
+    if (original := maps.spelled_out(user_code.trees[filename])) is not user_code.trees[filename]:
+        user_code.trees[filename], tree = original, syntax.copied(original)
+    return ast.fix_missing_locations(forking.with_waiting_point(_Rewriter(filename, original).visit(tree)))
 
 
 def compile_users(source: str | bytes, filename: str) -> CodeType:
+    user_code.trees[filename] = ast.parse(source, filename)
     code: CodeType = compile(rewritten(ast.parse(source, filename), filename), filename, "exec", dont_inherit=True)
     return code
 

@@ -131,12 +131,12 @@ class Tallies:
                 total = self._names.of(name, ("total",))
                 tally = self._all.setdefault(total, _Tally(counts, counts * 0.0, counts * 0.0))
                 tally.note(counts, reading.kind is Kind.AXIS)
-                if reading.kind is Kind.LENGTH and tally.is_scattered and tally.is_by_batches:
-                    _leave_out_entries(snapshot, reading.subject)
                 if reading.place and additions.is_guarded([reading.place.key]):
                     tally.quota = thresholds.limit_from(counts.max())
                     if tally.quota == math.inf:  # the test is not understood
                         continue
+                if reading.kind is Kind.LENGTH and tally.is_scattered and tally.is_by_batches:
+                    _leave_out_entries(snapshot, reading.subject)
                 snapshot.readings[total] = Reading(Kind.TALLY, counts.sum().item(), subject=reading, most=tally.most)
 
     def move(self, name: int, reading: Reading, total: float) -> None:

@@ -1,6 +1,7 @@
 """A cell as the user's code: its name in tracebacks and reports, and its loops."""
 
 import ast
+import copy
 import linecache
 
 from oomless.child.fastforward import rewrite
@@ -17,4 +18,5 @@ def register(path: str, number: int, source: str) -> str:
 
 def prepared(tree: ast.Module, filename: str) -> ast.Module:
     """Return the tree to compile, whose loops are fast-forwarded."""
+    user_code.trees[filename] = copy.deepcopy(tree)
     return rewrite.rewritten(tree, filename)

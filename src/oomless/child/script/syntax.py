@@ -96,15 +96,18 @@ def is_summed(code: CodeType) -> bool:
     return code.co_name == "<genexpr>" and code.co_firstlineno in lines
 
 
+def _is_a_switch(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return getattr(node.func, "attr", None) in _SWITCHES
+    return is_stored(node) and getattr(node, "attr", None) == "requires_grad"
+
+
 @functools.cache
 def switches_training(code: CodeType) -> bool:
     """Return whether this function of the user's, or one that it calls in its file, freezes weights or sets a mode."""
     tree = user_code.trees[code.co_filename]
     nodes = (node for function in functions(tree).get(code.co_name, ()) for node in reach(function, tree))
-    return any(
-        called_name(node) in _SWITCHES or (is_stored(node) and getattr(node, "attr", None) == "requires_grad")
-        for node in nodes
-    )
+    return any(map(_is_a_switch, nodes))
 
 
 def codes_in(code: CodeType) -> list[CodeType]:
