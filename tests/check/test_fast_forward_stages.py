@@ -120,3 +120,29 @@ def test_stage_is_run_that_a_generator_of_batches_switches_the_model_to(project,
             step(TOO_LONG if {is_switched} else batch)
     """
     assert project.rehearse(SETUP, script).failure["step"] == 1501
+
+
+CHOICES = {
+    "other options": "random.choice([16, 32, TOO_LONG if is_due else 8, 8])",
+    "other weights": "random.choices([16, TOO_LONG], [1, 0.02 if is_due else 0])[0]",
+    "other probabilities": "int(numpy.random.choice([16, TOO_LONG], p=[0.98, 0.02] if is_due else [1, 0]))",
+}
+
+
+@pytest.mark.parametrize("choice", CHOICES.values(), ids=CHOICES)
+def test_option_is_run_that_only_one_stage_can_draw(project, choice):
+    script = f"""
+        import numpy
+        for number in range(100_000):
+            is_due = 15_000 <= number < 20_000
+            step({choice})
+    """
+    assert 15_000 < project.rehearse(SETUP, script).failure["step"] <= 20_000
+
+
+def test_steps_are_skipped_whose_options_grow_all_the_time(project):
+    script = """
+        for number in range(20_000):
+            step(random.choice([16 + number, 16 + 2 * number]))
+    """
+    assert project.rehearse(SETUP, script).fits().report["steps_run"] < 100

@@ -33,7 +33,8 @@ def test_truncation_that_grows_keeps_its_longest_graph_and_no_more(project):
     script = """
         cell, state, since = nn.GRUCell(32, 256).cuda(), torch.zeros(64, 256, device="cuda"), 0
         for number in range(3000):
-            state, since = cell(torch.ones(64, 32, device="cuda"), state), since + 1
+            following = cell(torch.ones(64, 32, device="cuda"), state)
+            state, since = following, since + 1
             if since >= 5 + number // 20:
                 state.sum().backward()
                 optimizer.step()
@@ -74,7 +75,7 @@ def test_total_whose_graphs_a_backward_pass_has_freed_keeps_nothing(project):
         "loss = graph(1); total += loss; pending += loss",
         "if number % 10 == 0: pending.backward(); pending = 0",
     )
-    assert kept_mib(project, "total = pending = 0", *lines) == pytest.approx(10, abs=2)
+    assert kept_mib(project, "total = pending = 0", *lines) == pytest.approx(10.8, rel=0.01)
 
 
 def test_two_lists_keep_graphs_of_their_own(project):

@@ -6,6 +6,7 @@ A distribution is known only by samples from a generator of ours, so all are fol
 import contextlib
 import functools
 import itertools
+import math
 import random
 import re
 import sys
@@ -14,7 +15,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from oomless.child.fastforward.traced import Site, conclude, is_live, is_watched, site_of, tape, traced
+from oomless.child.fastforward.traced import Site, conclude, is_live, is_watched, plain, site_of, tape, traced
 from oomless.common.user_code import is_ours
 
 Sampler = Callable[[int], list[Any]]  # given how many to draw
@@ -39,12 +40,24 @@ class _Draw:
     waiting: list[Any] = field(default_factory=list)  # values that it has yet to take, or functions that give one
     is_a_number: bool = False  # and no option or row of numbers
     erratic_turns: int = 0
+    offered: dict[int, int] = field(default_factory=dict)  # by its place: the largest option that was possible there
     heaviest: tuple[int, Any] = (-1, 0)  # the most bytes that a turn has allocated, and its value in that
     sample: Sampler = lambda count: [0] * count
 
     def large(self) -> Any:
         """Sampled anew each time, since it may be a key and no size."""
         return max(self.sample(_SAMPLES_FOR_A_LARGE)) if self.is_a_number else self.extremes[0]
+
+    def note_offer(self, sizes: dict[int, int]) -> None:
+        """An option has yet to be tried if a later stage makes it possible, or larger than any before."""
+        if not sizes:
+            return
+        self.waiting = [each for each in self.waiting if callable(each) or each in sizes]
+        if not self.waiting:
+            most = max([*self.offered.values(), *sizes.values()])
+            news = [at for at, size in sizes.items() if at not in self.offered or size == most > self.offered[at]]
+            self.waiting = sorted(news, key=lambda at: -sizes[at]) if self.offered else []
+            self.offered |= {at: max(size, self.offered.get(at, 0)) for at, size in sizes.items()}
 
     def sampler(self) -> Callable[[], Any]:
         return itertools.chain.from_iterable(map(self.sample, itertools.repeat(1024))).__next__
@@ -55,6 +68,12 @@ def caller() -> FrameType:
     while frame.f_back and (is_ours(name := frame.f_code.co_filename) or _DRAWING_PACKAGES.search(name)):
         frame = frame.f_back
     return frame
+
+
+def _plain_size(option: Any) -> int:
+    """Other options take too long to measure in each step."""
+    parts = option[:_MOST_VALUES] if type(option) is tuple else [option]
+    return math.prod(plain(part) for part in parts if type(plain(part)) is int)
 
 
 def _extremes(sample: Sampler, most_values: int = _MOST_VALUES) -> list[Any]:
@@ -126,12 +145,14 @@ class Draws:
     def is_wanted(self) -> bool:
         return bool(tape.turn) and not self.are_left_alone and is_watched(caller())
 
+    def _draw_at(self, site: Site) -> _Draw:
+        return self._draws.get(site) or self._draws.setdefault(site, _Draw(self.name_of(site)))
+
     def _hand_out(
         self, value: Any, arguments: list[Any], extremes: Callable[[], list[Any]], sample: Sampler | None = None
     ) -> tuple[_Draw, Any]:
         """A number has a `sample`. A large one that it has yet to take is of this distribution, and not of the last."""
-        site = site_of(caller())
-        draw = self._draws[site] = self._draws.get(site) or _Draw(self.name_of(site))
+        draw = self._draw_at(site := site_of(caller()))
         if sample is not None:
             draw.sample, draw.is_a_number = sample, True
         pairs = zip(arguments, draw.arguments, strict=False)
@@ -180,12 +201,16 @@ class Draws:
     ) -> int:
         """Return the index of the option to hand out: each of a few in turn, or the largest of many."""
 
-        def extremes() -> list[int]:
-            possible = [at for at in range(len(options)) if weights is None or weights[at] > 0]
-            possible.sort(key=lambda at: -self.size_of(options[at]))
-            return possible if len(possible) <= most_options else possible[:1]
+        def possible() -> list[int]:
+            return [at for at in range(len(options)) if weights is None or weights[at] > 0]
 
-        draw, at = self._hand_out(at, [len(options)], extremes)
+        def extremes() -> list[int]:
+            ranked = sorted(possible(), key=lambda at: -self.size_of(options[at]))
+            return ranked if len(ranked) <= most_options else ranked[:1]
+
+        few = possible() if len(options) <= most_options else []
+        self._draw_at(site_of(caller())).note_offer({at: _plain_size(options[at]) for at in few})
+        draw, at = self._hand_out(at, [len(options), few], extremes)
         if draw.name not in self.values and self._traces_choices and len(options) <= _MOST_VALUES:
             shares = None if weights is None else list(map(float, weights))
             draw.sample = lambda count: _generator.choices(range(len(options)), shares, k=count)

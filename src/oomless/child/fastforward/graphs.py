@@ -12,7 +12,7 @@ from torch import Tensor
 from oomless.child.tracking.allocator import block_bytes
 from oomless.child.tracking.tensors import tensors_in
 
-_MOST_BARE_NODES = 200  # that have saved nothing, after which a backward pass is taken to have freed the graph
+_MOST_BARE_NODES = 48  # that have saved nothing, after which a backward pass is taken to have freed the graph
 _CLAIM, _WALK = object(), object()  # keys in a node's metadata
 
 claimed: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that count for some graph

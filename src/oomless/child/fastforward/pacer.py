@@ -244,7 +244,7 @@ class Pacer:
             if type(reading.subject) is Terms:
                 if debt and round(after) > before > 0:
                     debt.add_terms(name, reading.subject[-1], round(after) - before)
-                reading.subject.resize(round(after))
+                reading.subject.extend(reading.subject[-1:] * (round(after) - before))
             elif reading.kind is Kind.LENGTH and name in recorder.growing and round(after) != before:
                 period = max(math.ceil((after - before) / landing.iterations), 1)
                 period = getattr(place.arrival.runs[-1].changes.get(name), "stride", period)

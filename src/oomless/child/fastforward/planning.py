@@ -37,6 +37,7 @@ _ENDLESS_STREAM = 2_100_000  # batches that one jump takes from a stream whose e
 _STREAM_REACH = 500  # times what has been taken of it, so that a short stream gets no long forecasts
 _LEAST_SECONDS, _MOST_SECONDS = 0.08, 5.0  # of one forecast
 _SHARD_SECONDS = 16.0
+_MOST_WAITS = 4
 
 
 def _force_draws(place: Place, outlook: Outlook, skipped: int) -> None:
@@ -51,12 +52,24 @@ def _force_draws(place: Place, outlook: Outlook, skipped: int) -> None:
         draws.force({name: None for name, value in drawn.items() if value is None}, 1 if outlook.draws else turns)
 
 
-def _last_reset(place: Place, outlook: Outlook) -> float:
-    """Return the turn in which a running total last begins anew, if it may end up shorter. No jump can shorten it."""
+def _shortened(place: Place, landing: Landing) -> list[int]:
+    """Return the running totals that have fewer terms there. No jump can take any away."""
     totals = (name for name in place.values if type(place.snapshot.readings[name].subject) is Terms)
-    shorter = [name for name in totals if any(each.values[name] < place.values[name] for each in outlook.landings)]
+    return [name for name in totals if landing.values[name] < place.values[name]]
+
+
+def _last_reset(place: Place, outlook: Outlook) -> float:
+    """Return the turn in which one of those last begins anew."""
+    shorter = {name for landing in outlook.landings for name in _shortened(place, landing)}
     turns = (turn for path, turn in outlook.last_turns.items() if any(path.runs[-1].stride(n) < 0 for n in shorter))
     return max(turns, default=math.inf)
+
+
+def _waits_for_a_reset(place: Place, landing: Landing) -> bool:
+    """For a few steps, if even the turns before a reset have fewer terms."""
+    notes = place.notes
+    notes.reset_waits = notes.reset_waits + 1 if _shortened(place, landing) and notes.reset_waits < _MOST_WAITS else 0
+    return notes.reset_waits > 0
 
 
 class Planner:
@@ -147,15 +160,18 @@ class Planner:
             outlook = forecast.run(place.values, bounds, most, steady)
         for find_turn in (self._fullest_turn, _last_reset, _last_reset):  # one total's reset may be amid another's
             if (turn := find_turn(place, outlook)) < outlook.covered:
-                outlook = forecast.run(place.values, bounds, most := turn, steady)
-        landing = self._land(place, outlook, self._lead(place, outlook, forecast, is_growing), crest)
+                outlook = forecast.run(place.values, bounds, crest := int(turn), steady)
+        landing = self._land(place, outlook, lead := self._lead(place, outlook, forecast, is_growing))
         if landing is not None and (
-            loaders.needs_another_pass(notes.passes, landing.iterations)
+            _waits_for_a_reset(place, landing)
+            or loaders.needs_another_pass(notes.passes, landing.iterations)
             or self._reads_on(place)
             or self._recorder.rings.bring_the_largest(place.snapshot, landing.iterations + 2, self._phase)
             or self._carrier.renew_banks(place.arrival, place.snapshot, landing.iterations)
         ):
             return None
+        if landing is not None and crest == outlook.covered <= landing.iterations + lead:
+            notes.resting_until = notes.lookups.position + crest + 1
         if outlook.covered == next_row:
             draws.force(
                 beats.draws_for_large_batches(outlook.runs),
@@ -216,7 +232,7 @@ class Planner:
         channel.caveat(f"The steps at {place.loop.place} differ in size for a reason that was not found.")
         return not (place.arrival.has_shown_its_top or self._carrier.has_ample_room)
 
-    def _land(self, place: Place, outlook: Outlook, lead: int, crest: int | None) -> Landing | None:
+    def _land(self, place: Place, outlook: Outlook, lead: int) -> Landing | None:
         notes = place.notes
         landing = next((each for each in reversed(outlook.landings) if each.iterations <= outlook.covered - lead), None)
         if landing is None or landing.iterations < notes.shortest_jump:
@@ -226,8 +242,6 @@ class Planner:
             return None
         _force_draws(place, outlook, landing.iterations)
         draws.force(outlook.keeping_draws, 1)
-        if crest == outlook.covered <= landing.iterations + lead:
-            notes.resting_until = notes.lookups.position + crest + 1
         later = (path for path, turn in outlook.last_turns.items() if turn >= landing.iterations)
         return replace(landing, runs=landing.runs - collections.Counter(later))
 

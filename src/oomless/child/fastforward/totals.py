@@ -3,9 +3,7 @@
 Such a graph counts as a list, to which each step adds what it has saved for the backward pass.
 """
 
-import ast
 import weakref
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,23 +15,13 @@ from oomless.child.script import syntax
 _TERMS = ("terms",)  # the key of their count, in the tensor's name
 
 
-def _built_on(tree: ast.Module) -> Iterator[object]:
-    for place, _ in syntax.accumulations(syntax.nodes_of(tree)):
-        whole = place.value if isinstance(place, ast.Subscript) else place
-        yield getattr(whole, "id", getattr(whole, "attr", None))
-
-
-_is_built_on = syntax.InAnyFile(_built_on)
-
-
 class Term(NamedTuple):
     blocks: dict[int, int]  # sizes by address
     largest: "weakref.ref[Any]"  # of their storages
 
 
 class Terms(list[Term]):
-    def resize(self, count: int) -> None:
-        self[:] = self[:count] + self[-1:] * (count - len(self))
+    """A jump repeats the latest. It can take none away."""
 
 
 class _Total:
@@ -62,8 +50,8 @@ class Totals:
 
     def add_to(self, readings: dict[int, Reading], attached: dict[int, Tensor]) -> None:
         """`attached` has the tensors in reach that have a graph."""
-        for name in attached.keys() - self._all.keys():
-            if _is_built_on(self._names.keys(name)[-2:]):
+        for name in attached:
+            if name not in self._all and syntax.is_named(self._names.keys(name)[-2:]):
                 self._all[name] = _Total()
         for name, total in self._all.items():
             total.follow(attached.get(name))
