@@ -96,3 +96,16 @@ def test_epoch_is_run_in_which_two_banks_are_fullest_together(project):
     lines = "if at < 20: window.append(piece(4)); log.append(piece(0.25))", "if number % 230 == 0: window = []"
     # In the eleventh epoch, `window` is last emptied after all of its 20 steps.
     assert kept_mib(project, "window, log = [], []", *lines) == pytest.approx(20 * 4 + 11 * 20 * 0.25, rel=0.02)
+
+
+def test_last_of_the_rare_steps_that_keep_something_is_run(project):
+    script = """
+        total = 0
+        for number in range(1, 3001):
+            step()
+            if number % 90 == 0:
+                total = total + graph(8)
+                piece(100)
+    """
+    outcome = project.rehearse(SETUP, PIECES, script).fits()
+    assert outcome.peak_bytes == pytest.approx((17 + 33 * 8 + 100) << 20, rel=0.005)

@@ -141,7 +141,7 @@ class Carrier:
 
     def banks(self, place: Place, far: Landing) -> dict[int, float]:
         """Return the bytes of an item of each, if these steps empty any."""
-        if not any(path.runs[-1].stride(name) < 0 for path in far.runs for name in self._recorder.growing):
+        if not any(path.shortens(name) for path in far.runs for name in self._recorder.growing):
             return {}
         return {name: size for name, (_, size) in Listed(place, far, self._blocks(place, far)).item_sizes.items()}
 

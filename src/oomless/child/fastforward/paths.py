@@ -466,6 +466,10 @@ class Path:
         earlier, later = (set(map(condition, run.tests)) for run in list(self.runs)[-2:])
         return later - earlier
 
+    def shortens(self, name: int) -> bool:
+        """A container, unless that is empty already."""
+        return self.runs[-1].stride(name) < 0 or self.formulas.get(name) == "0"
+
     def excludes(self, tests: list[Test]) -> bool:
         """Return whether one of these tests has an answer that it never has along this path."""
         own = {(test.site, test.answer) for test in self.runs[-1].tests}

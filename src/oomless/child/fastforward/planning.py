@@ -61,7 +61,7 @@ def _shortened(place: Place, landing: Landing) -> list[int]:
 def _last_reset(place: Place, outlook: Outlook) -> float:
     """Return the turn in which one of those last begins anew."""
     shorter = {name for landing in outlook.landings for name in _shortened(place, landing)}
-    turns = (turn for path, turn in outlook.last_turns.items() if any(path.runs[-1].stride(n) < 0 for n in shorter))
+    turns = (turn for path, turn in outlook.last_turns.items() if any(map(path.shortens, shorter)))
     return max(turns, default=math.inf)
 
 
@@ -297,11 +297,12 @@ class Planner:
         limits += [outlook.last_turns[path] for path in rare]
         if is_drifting or is_growing:  # what is seldom done needs most the last time
             arrival = place.arrival
+            usual_bytes = min(path.work_bytes for path in (arrival, *dict(outlook.runs.most_common(1))))
             limits += [outlook.covered - lap for lap in notes.lookups.laps.values() if outlook.covered > 2 * lap]
             limits += [
                 turn
                 for path, turn in outlook.last_turns.items()
                 if turn < outlook.covered - 8
-                and (path.work_bytes > arrival.work_bytes * 1.05 or path.target != arrival.target)
+                and (path.work_bytes > usual_bytes * 1.05 or path.target != arrival.target)
             ]
         return min(limits, default=math.inf)
