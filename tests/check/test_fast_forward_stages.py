@@ -125,6 +125,7 @@ def test_stage_is_run_that_a_generator_of_batches_switches_the_model_to(project,
 CHOICES = {
     "other options": "random.choice([16, 32, TOO_LONG if is_due else 8, 8])",
     "other weights": "random.choices([16, TOO_LONG], [1, 0.02 if is_due else 0])[0]",
+    "the values of a dict": "random.choices([16, TOO_LONG], {'short': 1, 'long': 0.02 * is_due}.values())[0]",
     "other probabilities": "int(numpy.random.choice([16, TOO_LONG], p=[0.98, 0.02] if is_due else [1, 0]))",
 }
 

@@ -10,7 +10,7 @@ import math
 import random
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -197,22 +197,25 @@ class Draws:
         return value
 
     def pick(
-        self, options: Sequence[Any], at: int, weights: Sequence[float] | None = None, most_options: int = _MOST_OPTIONS
+        self, options: Sequence[Any], at: int, weights: Iterable[float] | None = None, most_options: int = _MOST_OPTIONS
     ) -> int:
         """Return the index of the option to hand out: each of a few in turn, or the largest of many."""
 
         def possible() -> list[int]:
-            return [at for at in range(len(options)) if weights is None or weights[at] > 0]
+            """Weights need not have an index, and the draw has used up a generator's."""
+            weighed = [at for at, weight in enumerate(() if weights is None else weights) if weight > 0]
+            return weighed or list(range(len(options)))
 
         def extremes() -> list[int]:
             ranked = sorted(possible(), key=lambda at: -self.size_of(options[at]))
             return ranked if len(ranked) <= most_options else ranked[:1]
 
         few = possible() if len(options) <= most_options else []
-        self._draw_at(site_of(caller())).note_offer({at: _plain_size(options[at]) for at in few})
+        with self.left_alone():  # these are no lookups of the script's
+            self._draw_at(site_of(caller())).note_offer({at: _plain_size(options[at]) for at in few})
         draw, at = self._hand_out(at, [len(options), few], extremes)
         if draw.name not in self.values and self._traces_choices and len(options) <= _MOST_VALUES:
-            shares = None if weights is None else list(map(float, weights))
+            shares = None if weights is None else list(map(float, weights)) or None
             draw.sample = lambda count: _generator.choices(range(len(options)), shares, k=count)
             conclude(caller(), int(at), f"v[{draw.name}]", [], is_stepping=True)
         self.values.setdefault(draw.name, at)
