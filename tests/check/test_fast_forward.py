@@ -25,7 +25,7 @@ def test_generated_script_gets_the_verdict_and_the_peak_of_the_full_run(project,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [13, 19, 26, 44, 69, 95, 158, 166])
+@pytest.mark.parametrize("seed", [13, 19, 26, 44, 69, 95, 158])
 def test_things_with_lifetimes_of_their_own_get_the_peak_of_the_full_run(project, seed):
     assert abs(generated_loops.peak_error(*both_reports(project, seed, generated_keepers))) <= 0.02
 

@@ -171,12 +171,6 @@ def tensors_of(item: Any) -> Iterator[Tensor]:
     return tensors_in([item, state.attributes(item)])
 
 
-def has_graphs(container: Any) -> bool:
-    items: Any = items_in(container) if isinstance(container, (list, tuple, dict, collections.deque)) else ()
-    ends = [*itertools.islice(items, 1), *itertools.islice(reversed(items), 1)]
-    return any(tensor.grad_fn is not None for tensor in tensors_of(ends))
-
-
 def blocks_of(item: Any) -> dict[int, int]:
     """Return their sizes by address."""
     if type(item) is Term:

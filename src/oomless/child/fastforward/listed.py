@@ -27,7 +27,8 @@ def _own_blocks(container: Any) -> tuple[list[list[int]], bool]:
     sample = [*itertools.islice(items, _FIRST_ITEMS), *itertools.islice(reversed(items), _LAST_ITEMS)]
     first, *others = map(containers.blocks_of, {id(item): item for item in sample}.values())
     sizes = [[size for address, size in each.items() if address not in first] for each in others]
-    return [[*first.values()]] if len(sample) == 2 else sizes, containers.has_graphs(container)
+    has_graphs = any(tensor.grad_fn is not None for tensor in containers.tensors_of([sample[0], sample[-1]]))
+    return [[*first.values()]] if len(sample) == 2 else sizes, has_graphs
 
 
 def _latest(container: Any, count: int) -> list[Any]:

@@ -39,7 +39,7 @@ class Notes:
     leak_era: int = 0  # in which it is measured: a step that needs more leaves no gaps by that
     leak_turn: int = 0  # in which it was last looked at
     leak_tries: int = 0  # to measure it anew, since the latest jump
-    reset_waits: int = 0  # turns in a row without a jump, since it would have left fewer graphs
+    reset_waits: int = 0  # turns in a row without a jump, since it would have shortened a running total
     items: dict[int, list[list[int]]] = field(default_factory=dict)  # a sample by container, which all loops share
     weights: dict[int, float] = field(default_factory=dict)  # by variable: the bytes that go with one more of it
     banks: dict[int, float] = field(default_factory=dict)  # see `Forecast`

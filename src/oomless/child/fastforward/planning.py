@@ -10,7 +10,6 @@ from dataclasses import replace
 
 from oomless.child.fastforward import beats
 from oomless.child.fastforward.carrying import Carrier
-from oomless.child.fastforward.containers import has_graphs
 from oomless.child.fastforward.draws import draws
 from oomless.child.fastforward.forecast import Forecast, Landing, Outlook
 from oomless.child.fastforward.kept_sizes import feeding
@@ -54,14 +53,9 @@ def _force_draws(place: Place, outlook: Outlook, skipped: int) -> None:
 
 
 def _shortened(place: Place, landing: Landing) -> list[int]:
-    """Return the running totals and the banks that have fewer graphs there. No jump can take only some away."""
-    readings = place.snapshot.readings
-    fewer = ((name, readings[name].subject) for name, now in place.values.items() if landing.values[name] < now)
-    return [
-        name
-        for name, bank in fewer
-        if type(bank) is Terms or (name in place.notes.banks and landing.values[name] > 0 and has_graphs(bank))
-    ]
+    """Return the running totals that have fewer terms there. No jump can take any away."""
+    totals = (name for name in place.values if type(place.snapshot.readings[name].subject) is Terms)
+    return [name for name in totals if landing.values[name] < place.values[name]]
 
 
 def _last_reset(place: Place, outlook: Outlook) -> float:
@@ -72,7 +66,7 @@ def _last_reset(place: Place, outlook: Outlook) -> float:
 
 
 def _waits_for_a_reset(place: Place, landing: Landing) -> bool:
-    """For a few steps, if even the turns before a reset have fewer graphs."""
+    """For a few steps, if even the turns before a reset have fewer terms."""
     notes = place.notes
     notes.reset_waits = notes.reset_waits + 1 if _shortened(place, landing) and notes.reset_waits < _MOST_WAITS else 0
     return notes.reset_waits > 0
